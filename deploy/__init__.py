@@ -1,0 +1,1 @@
+"""The command line, and the planning and supervision of processes."""

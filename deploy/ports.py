@@ -1,0 +1,24 @@
+"""Claims TCP ports before anything slow has started."""
+
+import errno
+import socket
+
+from ..proto.errors import UserError
+
+
+def claim(host: str, port: int) -> socket.socket:
+    """A bound socket that is not listening. Port 0 takes any free one.
+
+    While it is open the kernel gives the port to nobody by chance, yet a child that asks for it by number can listen
+    there, and do so again after a restart.
+    """
+    claimed = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    claimed.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        claimed.bind((host, port))
+    except OSError as error:
+        claimed.close()
+        if error.errno == errno.EADDRINUSE:
+            raise UserError(f"Port {port} is in use. Stop what is using it, or choose another with --port.") from None
+        raise UserError(f"Cannot listen on {host} port {port}: {error.strerror}. Check --host and --port.") from None
+    return claimed

@@ -1,0 +1,148 @@
+"""A store, workers and a router on this machine, run according to a plan."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import httpx
+import msgspec
+from rich.console import Console
+
+from ..proto.errors import UserError
+from ..proto.secret import SECRET_VARIABLE
+from ..router.app import Router
+from ..router.settings import RouterSettings
+from ..workers import launch
+from . import services
+from .machine import inspect_machine
+from .models import check_model
+from .plan import Plan, make_plan
+from .ports import claim
+from .supervisor import Spec, Supervised
+
+START_TIMEOUT_S = 7200  # a large model may have to be downloaded
+PROGRESS_INTERVAL_S = 30
+
+
+@dataclass
+class Stack:
+    url: str
+    folder: Path
+    processes: dict[str, Supervised]
+    admin: httpx.AsyncClient
+
+    async def stats(self) -> dict[str, Any]:
+        return (await self.admin.get("/stats")).raise_for_status().json()
+
+
+def plan_for_this_machine(model: str, workers: int | None, pool_bytes: int | None, vllm_flags: Sequence[str]) -> Plan:
+    if not find_spec("vllm"):
+        raise UserError("Workers need vLLM. In kvlane's folder, run: pip install '.[vllm]'")
+    plan = make_plan(inspect_machine(), model, workers, pool_bytes, vllm_flags)
+    check_model(model)
+    return plan
+
+
+@contextlib.asynccontextmanager
+async def running(plan: Plan, settings: RouterSettings, console: Console) -> AsyncIterator[Stack]:
+    """Enters once every part is ready. However it is left, nothing stays running."""
+    Router(settings)  # checks the settings before anything starts
+    async with contextlib.AsyncExitStack() as resources:
+        router_port, *worker_ports = (
+            resources.enter_context(claim(*address)).getsockname()[1]
+            for address in [(settings.host, settings.port), *[("127.0.0.1", 0)] * len(plan.workers)]
+        )
+        folder = Path(tempfile.mkdtemp(prefix="kvlane-"))  # private to this user
+        settings = msgspec.structs.replace(
+            settings,
+            port=router_port,
+            workers=[f"worker-{index}=http://127.0.0.1:{port}" for index, port in enumerate(worker_ports)],
+            store=str(folder / "store.sock"),
+            secret=settings.secret or secrets.token_urlsafe(32),
+        )
+        admin = httpx.AsyncClient(
+            base_url=settings.url,
+            headers={"authorization": f"Bearer {settings.secret}"},
+            verify=False,  # this is our own child, whose certificate names the outside address
+            trust_env=False,
+        )
+        processes = {
+            spec.name: Supervised(spec, folder, console.print) for spec in _specs(plan, settings, worker_ports)
+        }
+        stack = Stack(settings.url, folder, processes, await resources.enter_async_context(admin))
+        console.print(plan.describe())
+        tasks = {name: asyncio.create_task(process.run()) for name, process in processes.items()}
+        keeps_logs = False
+        try:
+            await _wait_until_ready(stack, list(tasks.values()), console)
+            yield stack
+        except Exception:
+            keeps_logs = True
+            raise
+        finally:
+            # The router goes first, so that requests under way still have their workers.
+            for batch in ([tasks.pop("router")], list(tasks.values())):
+                for task in batch:
+                    task.cancel()
+                await asyncio.shield(asyncio.gather(*batch, return_exceptions=True))
+            if not keeps_logs:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _specs(plan: Plan, settings: RouterSettings, worker_ports: list[int]) -> list[Spec]:
+    assert settings.store and settings.secret
+    service, secret = [sys.executable, "-m", services.__name__], {SECRET_VARIABLE: settings.secret}
+    router_environment = {services.SETTINGS_VARIABLE: msgspec.json.encode(settings).decode()}
+    return [
+        Spec("store", [*service, "store", settings.store, str(plan.pool_bytes)], secret),
+        Spec("router", [*service, "router"], router_environment, settings.shutdown_timeout_s + 2),
+        *(
+            Spec(
+                f"worker-{index}",
+                launch.command(plan.model, port, settings.store, devices, plan.vllm_flags),
+                launch.environment(devices) | secret,
+                phases=launch.START_PHASES,
+            )
+            for index, (devices, port) in enumerate(zip(plan.workers, worker_ports, strict=True))
+        ),
+    ]
+
+
+async def _wait_until_ready(stack: Stack, tasks: list[asyncio.Task[None]], console: Console) -> None:
+    started, shown, shown_at = monotonic(), "", 0.0
+    workers = [process for name, process in stack.processes.items() if name.startswith("worker")]
+    while not all(process.may_restart for process in stack.processes.values()):
+        for failed in (await asyncio.wait(tasks, timeout=0.5, return_when=asyncio.FIRST_COMPLETED))[0]:
+            failed.result()
+        with contextlib.suppress(httpx.HTTPError):
+            stats = await stack.stats()
+            ready = ["router", *["store"] * bool(stats["store"]), *(w["name"] for w in stats["workers"] if w["up"])]
+            for name in ready:
+                stack.processes[name].may_restart = True
+        elapsed = monotonic() - started
+        progress = "; ".join(f"{w.spec.name} {'ready' if w.may_restart else w.phase}" for w in workers)
+        if progress != shown or elapsed - shown_at > PROGRESS_INTERVAL_S:
+            console.print(f"{elapsed:4.0f} s  {progress}", style="dim")
+            shown, shown_at = progress, elapsed
+        if elapsed > START_TIMEOUT_S:
+            raise UserError(f"The workers were not ready after {START_TIMEOUT_S} s. Their logs are in {stack.folder}")
+
+
+async def serve(plan: Plan, settings: RouterSettings, console: Console) -> None:
+    async with running(plan, settings, console) as stack:
+        console.print(f"Ready at {stack.url} (process {os.getpid()}; logs in {stack.folder}). Ctrl-C stops everything.")
+        try:
+            await asyncio.Future()
+        finally:
+            with contextlib.suppress(OSError):  # the terminal may be gone
+                console.print("Stopping")

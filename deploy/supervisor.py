@@ -1,0 +1,117 @@
+"""Keeps one child process running: starts it under a warden, logs its output, and restarts it when it dies."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+from time import monotonic
+
+import psutil
+
+from ..proto.errors import UserError
+from . import warden
+
+LOG_BYTES = 16 << 20
+TAIL_LINES = 15
+MAX_RESTART_DELAY_S = 30
+STABLE_AFTER_S = 120
+NOTICE_MARK = "kvlane: "  # a child's log line with this in it is meant for the operator
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    command: list[str]
+    environment: Mapping[str, str]
+    grace_s: float = 5
+    phases: Mapping[str, str] = field(default_factory=dict)  # text in the log -> what it is doing then
+
+
+class Supervised:
+    def __init__(self, spec: Spec, log_folder: Path, notify: Callable[[str], None]) -> None:
+        self.spec = spec
+        self.phase = "starting"
+        self.may_restart = False  # until it has been ready once, a failure would only repeat
+        self.group: int | None = None
+        self._notify = notify
+        self._log_path = log_folder / f"{spec.name}.log"
+        self._log = RotatingFileHandler(self._log_path, maxBytes=LOG_BYTES, backupCount=1, encoding="utf-8")
+        self._tail: deque[str] = deque(maxlen=TAIL_LINES)
+
+    async def run(self) -> None:
+        """Runs until cancelled, or raises UserError. Either way, nothing of the child is left."""
+        delay_s = 0.0
+        try:
+            while True:
+                started = monotonic()
+                ending = _describe(await self._run_once())
+                if not self.may_restart:
+                    tail = "".join(f"\n  {line}" for line in self._tail)
+                    hint = " Memory may have run out: lower --workers or --dram." if ending == "was killed" else ""
+                    raise UserError(
+                        f"{self.spec.name} {ending} while starting.{hint} The end of {self._log_path}:{tail}"
+                    )
+                delay_s = 0.2 if monotonic() - started > STABLE_AFTER_S else min(2 * delay_s + 0.2, MAX_RESTART_DELAY_S)
+                self._notify(f"{self.spec.name} {ending}; restarting it. Its log is {self._log_path}")
+                await asyncio.sleep(delay_s)
+        finally:
+            self._log.close()
+
+    def crash(self) -> None:
+        for child in psutil.Process(self.group).children() if self.group else ():
+            child.kill()
+
+    async def _run_once(self) -> int:
+        self.phase = "starting"
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", warden.__name__, str(self.spec.grace_s), *self.spec.command),
+            # Safe path: a folder named like one of vLLM's imports must not shadow it just for being the current one.
+            env={**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": "1", **self.spec.environment},
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+            start_new_session=True,
+        )
+        assert process.stdin and process.stdout
+        self.group = process.pid
+        logging_output = asyncio.create_task(self._log_output(process.stdout))
+        try:
+            await _exit_of(process)
+        finally:
+            process.stdin.close()
+            await _exit_of(process)
+            await asyncio.to_thread(warden.end_group, process.pid, 0)  # in case the warden itself was killed
+            await asyncio.wait([logging_output], timeout=1)
+            self.group = None
+        return process.returncode or 0
+
+    async def _log_output(self, output: asyncio.StreamReader) -> None:
+        while not output.at_eof():
+            try:
+                line = (await output.readline()).decode(errors="replace").rstrip()
+            except ValueError:  # a progress bar has run past the reader's limit without ending its line
+                continue
+            if line:
+                self._log.emit(logging.makeLogRecord({"msg": line}))
+                self._tail.append(line[-400:])
+                self.phase = next((phase for text, phase in self.spec.phases.items() if text in line), self.phase)
+                if NOTICE_MARK in line:
+                    self._notify(f"{self.spec.name}: {line.partition(NOTICE_MARK)[2]}")
+
+
+async def _exit_of(process: asyncio.subprocess.Process) -> None:
+    # process.wait() also waits for the output pipe, which an orphan can hold open.
+    while process.returncode is None:
+        await asyncio.sleep(0.1)
+
+
+def _describe(status: int) -> str:
+    if status in (-signal.SIGKILL, 128 + signal.SIGKILL):
+        return "was killed"
+    return f"exited with status {status}"

@@ -1,0 +1,21 @@
+"""Sizes as people write them."""
+
+import re
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from ..proto.errors import UserError
+
+
+def parse_size(flag: str, text: str) -> int:
+    try:
+        # pydantic ignores what follows the unit, and would read "1,5GB" as one byte.
+        if re.fullmatch(r"\s*\d*\.?\d+\s*[A-Za-z]*\s*", text) and (size := TypeAdapter(ByteSize).validate_python(text)):
+            return int(size)
+    except ValidationError:
+        pass
+    raise UserError(f"{flag} must be a size above zero, such as 200GB or 1.5TiB, not {text!r}.")
+
+
+def show_size(size: float) -> str:
+    return ByteSize(size).human_readable(separator=" ")

@@ -1,0 +1,49 @@
+"""Free space in the pool: best fit, with neighbouring holes merged.
+
+Best fit refills a hole with a slot of its own size where it can, so slots of several sizes share one pool without a
+fixed split between them.
+"""
+
+from bisect import bisect_left, insort
+
+
+class Extents:
+    def __init__(self, capacity: int) -> None:
+        self._holes: list[tuple[int, int]] = []  # (size, start), sorted
+        self._end_by_start: dict[int, int] = {}
+        self._start_by_end: dict[int, int] = {}
+        self.used = 0
+        self._add(0, capacity)
+
+    def take(self, size: int) -> int | None:
+        """The offset of a new slot, or None if no hole is large enough."""
+        index = bisect_left(self._holes, (size, 0))
+        if index == len(self._holes):
+            return None
+        start = self._holes[index][1]
+        self._add(start + size, self._remove(start))
+        self.used += size
+        return start
+
+    def give_back(self, start: int, size: int) -> None:
+        end = start + size
+        if end in self._end_by_start:
+            end = self._remove(end)
+        if start in self._start_by_end:
+            start = self._start_by_end[start]
+            self._remove(start)
+        self._add(start, end)
+        self.used -= size
+
+    def _add(self, start: int, end: int) -> None:
+        if end > start:
+            insort(self._holes, (end - start, start))
+            self._end_by_start[start] = end
+            self._start_by_end[end] = start
+
+    def _remove(self, start: int) -> int:
+        """Forgets the hole at `start` and returns its end."""
+        end = self._end_by_start.pop(start)
+        del self._start_by_end[end]
+        del self._holes[bisect_left(self._holes, (end - start, start))]
+        return end

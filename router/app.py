@@ -1,0 +1,119 @@
+"""Puts the router together and runs it."""
+
+import asyncio
+import gc
+import logging
+import resource
+import socket
+import ssl
+from ipaddress import ip_address
+from time import monotonic
+
+from ..proto.errors import UserError
+from ..proto.secret import bearer
+from .apis import ApiError
+from .dispatcher import Dispatcher
+from .endpoints import Endpoints
+from .fleet import Fleet
+from .ledger import Ledger
+from .membership import Membership
+from .policies import POLICIES
+from .relay import Relay
+from .server import Client, Server
+from .settings import RouterSettings
+from .store_link import StoreLink
+from .tenants import Tenants
+
+TICK_S = 0.1
+TICKS_PER_SWEEP = 5
+
+logger = logging.getLogger("kvlane")
+
+
+class Router:
+    def __init__(self, settings: RouterSettings) -> None:
+        """Checks the settings, and raises UserError. Nothing runs until `serve`."""
+        if settings.policy not in POLICIES:
+            raise UserError(f"There is no policy {settings.policy!r}. Choose one of: {', '.join(POLICIES)}.")
+        if not settings.api_keys and not _is_loopback(settings.host):
+            raise UserError(f"Anyone who can reach {settings.host} could use the models. Set --api-key as well.")
+        self._settings = settings
+        self._tls = _tls_context(settings)
+        credentials = b"authorization: %b\r\n" % bearer(settings.secret) if settings.secret else b""
+        fleet, ledger = Fleet(has_pool=bool(settings.store)), Ledger()
+        self._store = StoreLink(settings.store, settings.secret or "", fleet, ledger) if settings.store else None
+        self._membership = Membership(fleet, settings, credentials)
+        self._dispatcher = Dispatcher(fleet, POLICIES[settings.policy], settings.queue_timeout_s)
+        self._relay = Relay(self._dispatcher, self._membership, ledger, credentials, bool(self._store))
+        tenants = Tenants(settings.api_keys, settings.secret)
+        endpoints = Endpoints(tenants, fleet, self._membership, self._dispatcher, self._relay, ledger, self._store)
+        self._server = Server(settings, endpoints.find)
+
+    async def serve(self, listener: socket.socket) -> None:
+        """Runs until cancelled, and then lets the requests under way finish."""
+        settings, loop = self._settings, asyncio.get_running_loop()
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # two for each stream
+        gc.freeze()
+        try:
+            members = [self._membership.add(spec) for spec in settings.workers]
+        except ApiError as error:
+            raise UserError(str(error)) from None
+        chores = [loop.create_task(chore) for chore in (self._tick(), self._ping())]
+        if self._store:
+            chores.append(loop.create_task(self._store.run()))
+        # A ring that lacks some workers would send the first requests to the wrong homes.
+        for member in members:
+            await member.was_checked.wait()
+        accepting = await loop.create_server(
+            lambda: Client(self._server),
+            sock=listener,
+            backlog=4096,
+            ssl=self._tls,
+            ssl_handshake_timeout=settings.header_timeout_s if self._tls else None,
+        )
+        logger.info("Routing at %s", settings.url)
+        try:
+            await asyncio.shield(asyncio.gather(*chores))
+        finally:
+            accepting.close()
+            await self._drain()
+
+    async def _drain(self) -> None:
+        self._server.close_idle()
+        deadline = monotonic() + self._settings.shutdown_timeout_s
+        while self._server.clients and monotonic() < deadline:
+            await asyncio.sleep(TICK_S)
+        for client in list(self._server.clients):
+            client.abort()
+
+    async def _tick(self) -> None:
+        while True:
+            for _ in range(TICKS_PER_SWEEP):
+                await asyncio.sleep(TICK_S)
+                self._dispatcher.tick(monotonic())
+            self._server.sweep(monotonic())
+
+    async def _ping(self) -> None:
+        while True:
+            await asyncio.sleep(self._settings.ping_interval_s / 2)
+            for reply in list(self._relay.admitted_streams):
+                reply.keep_alive()
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _tls_context(settings: RouterSettings) -> ssl.SSLContext | None:
+    if not (settings.ssl_certfile or settings.ssl_keyfile):
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.ssl_certfile or "", settings.ssl_keyfile, password="")
+    except OSError as error:
+        raise UserError(f"--ssl-certfile and --ssl-keyfile must name a PEM certificate and its key: {error}") from None
+    return context

@@ -1,0 +1,88 @@
+"""The router's model of one cache: a worker's GPU, or a node's pool.
+
+It does what they do. The pieces of running requests are held; the rest are evicted least recently used first, ends
+before beginnings. It sees only this router's traffic, so replies correct it.
+"""
+
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Container, Sequence
+
+ASSUMED_TOKENS = 2_000_000  # until a cache reports its size, or shows it by missing
+CORRECTION = 0.85
+
+Pieces = dict[int, float]  # link -> tokens, from the prompt's start to its end
+
+
+def depth_in(held: Container[int], links: Sequence[int]) -> int:
+    """The index of the last link that is held, given that those before it are. Link 0 covers no text."""
+    return bisect_left(links, True, 1, key=lambda link: link not in held) - 1
+
+
+class CacheModel:
+    def __init__(self) -> None:
+        self.reported_tokens: int | None = None
+        self.max_pieces = 100_000
+        self.running: dict[int, int] = {}  # link -> requests using it
+        self.running_tokens = 0.0
+        self._capacity = float(ASSUMED_TOKENS)
+        self._running_sizes: Pieces = {}
+        self._idle: OrderedDict[int, float] = OrderedDict()
+        self._idle_tokens = 0.0
+
+    def __contains__(self, link: int) -> bool:
+        return link in self._idle or link in self.running
+
+    def report_size(self, tokens: int) -> None:
+        if tokens != self.reported_tokens:
+            self._capacity = self.reported_tokens = tokens
+
+    def hold(self, pieces: Pieces) -> None:
+        running, take_idle = self.running, self._idle.pop
+        added = woken = 0.0
+        for link, tokens in pieces.items():
+            if link in running:
+                running[link] += 1
+            else:
+                running[link] = 1
+                self._running_sizes[link] = tokens
+                added += tokens
+                woken += take_idle(link, 0.0)
+        self.running_tokens += added
+        self._idle_tokens -= woken
+        self._evict()
+
+    def release(self, pieces: Pieces, kept: int) -> None:
+        """`pieces` has the links that were held, with their sizes as now known. The first `kept` stay cached."""
+        running, idle = self.running, self._idle
+        removed = rested = 0.0
+        to_drop = len(pieces) - kept
+        for link, tokens in reversed(pieces.items()):
+            if running[link] > 1:
+                running[link] -= 1
+            else:
+                del running[link]
+                removed += self._running_sizes.pop(link)
+                if to_drop <= 0:
+                    idle[link] = tokens
+                    rested += tokens
+            to_drop -= 1
+        self.running_tokens = self.running_tokens - removed if running else 0.0
+        self._idle_tokens += rested
+        self._evict()
+
+    def held_less_than_expected(self) -> None:
+        self._capacity = CORRECTION * min(self._capacity, self._idle_tokens + self.running_tokens)
+
+    def held_more_than_expected(self) -> None:
+        self._capacity = min(self._capacity / CORRECTION**2, self.reported_tokens or ASSUMED_TOKENS * 100)
+
+    def clear(self) -> None:
+        self._idle.clear()
+        self._idle_tokens = 0.0
+        self._capacity = float(self.reported_tokens or ASSUMED_TOKENS)
+
+    def _evict(self) -> None:
+        idle, room = self._idle, self._capacity - self.running_tokens
+        while idle and (self._idle_tokens > room or len(idle) > self.max_pieces):
+            self._idle_tokens -= idle.popitem(last=False)[1]

@@ -1,0 +1,107 @@
+"""What it would cost, in seconds, to send one request to one worker."""
+
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from .cache_model import CacheModel, depth_in
+from .fleet import Group, Worker
+from .history import Lineage
+from .prompt import CUTS, PIECE_BYTES, Prompt
+from .rates import prefill_work
+
+LOAD_BOUND = 1.2  # times the worker's fair share of context tokens
+ALWAYS_ROOM_FOR = 4  # requests of this size. In a quiet fleet any load at all is over a fair share.
+
+
+@dataclass(slots=True)
+class Need:
+    """A request, and all that is known of it when a worker is chosen."""
+
+    prompt: Prompt
+    lineage: Lineage
+    group: Group
+    home_key: int
+    tokens: int
+    output_tokens: int
+    avoid: tuple[Worker, ...]  # these have failed it already
+    waited_s: float
+    now: float
+
+    def is_within_bound(self, worker: Worker) -> bool:
+        share = worker.weight / self.group.weight_up * (self.group.context_tokens + self.tokens)
+        return worker.context_tokens < max(LOAD_BOUND * share, (ALWAYS_ROOM_FOR - 0.5) * self.tokens)
+
+    def overflow_tokens(self, worker: Worker) -> float:
+        """How far the request would overfill the worker's KV memory. One request alone always fits."""
+        cache = worker.cache
+        if not (cache.reported_tokens and cache.running):
+            return 0.0
+        overflow = cache.running_tokens + self.tokens + self.output_tokens - cache.reported_tokens
+        if overflow > 0:
+            overflow -= self._tokens_through(depth_in(cache.running, self.prompt.links))
+        return max(0.0, overflow)
+
+    def cached_in(self, cache: CacheModel, block_size: int) -> int:
+        lineage, depth = self.lineage, depth_in(cache, self.prompt.links)
+        if (parent := lineage.parent) and depth >= lineage.depth and parent.end in cache:
+            tokens = parent.tokens + max(0, parent.output_tokens - 1)  # the last output token is never computed
+        else:
+            tokens = self._tokens_through(depth)
+            if depth and depth >= lineage.depth:  # the prompts part somewhere in the next piece
+                tokens += min(PIECE_BYTES[depth + 1], self.prompt.size - CUTS[depth]) / 2 * tokens / CUTS[depth]
+        return int(min(tokens, self.tokens - 1)) // block_size * block_size
+
+    def _tokens_through(self, depth: int) -> float:
+        return CUTS[depth] * self.tokens / (self.prompt.size or 1)
+
+
+class Cost(Struct):
+    gpu_tokens: int  # expected to be found there
+    pool_tokens: int  # expected to be loaded on top of those
+    fits: bool
+    queue_s: float  # for room, and behind other prefills
+    wait_s: float  # for another worker to put the prefix in the pool
+    load_s: float
+    prefill_s: float
+    decode_s: float
+    slowdown_s: float  # to other requests
+    hot_prefix_credit_s: float
+    total_s: float
+
+
+def cost_of(need: Need, worker: Worker) -> Cost:
+    seconds, slowness, lineage = worker.rates.seconds, worker.slowness, need.lineage
+    block_size = worker.profile.block_size
+    per_work = seconds["prefill"] * slowness
+    # A prefill stalls each running request, and on average one that has yet to arrive.
+    stalled = worker.requests + 1
+
+    queue = worker.queue_s(need.now)
+    if overflow := need.overflow_tokens(worker):
+        # The longer a request has waited, the less the estimate is to be believed.
+        expected = worker.rates.duration_s.value * overflow / max(overflow, worker.cache.running_tokens)
+        queue += max(expected, need.waited_s)
+
+    gpu = cached = need.cached_in(worker.cache, block_size)
+    wait = load = 0.0
+    if worker.pool and (pooled := need.cached_in(worker.pool, block_size)) > gpu:
+        if lineage.leader and lineage.leader.worker is not worker:
+            wait = max(0.0, lineage.leader.ends_at - need.now - queue)
+        load = (pooled - gpu) * seconds["load"] * slowness
+        if not wait or wait + load < prefill_work(gpu, pooled) * per_work * (1 + stalled):
+            cached = pooled
+        else:
+            wait = load = 0.0
+    prefill = prefill_work(cached, need.tokens) * per_work
+
+    per_context_token = need.output_tokens * seconds["context"] * slowness
+    decode = need.output_tokens * seconds["step"] * slowness + per_context_token * (worker.context_tokens + need.tokens)
+    slowdown = prefill * stalled + per_context_token * need.tokens * worker.requests
+
+    credit = 0.0
+    if lineage.is_hot:  # bringing it here pays for itself over the conversations to come
+        shared = need.tokens * min(1.0, (lineage.known_size + PIECE_BYTES[lineage.depth + 1]) / (need.prompt.size or 1))
+        credit = load + prefill_work(min(cached, shared), shared) * per_work * (1 + stalled)
+    total = queue + wait + load + prefill + decode + slowdown - credit
+    return Cost(gpu, cached - gpu, not overflow, queue, wait, load, prefill, decode, slowdown, credit, total)

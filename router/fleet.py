@@ -1,0 +1,145 @@
+"""The workers, what each is doing, and which of them serve each model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+from .apis import ApiError
+from .cache_model import CacheModel
+from .rates import Rates
+from .ring import Ring
+
+MAX_WORKERS = 2000
+MAX_MODELLED_PIECES = 400_000  # in all the caches together
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What a worker says about itself. One that lists no models is taken to serve any."""
+
+    models: dict[str, Any] = field(default_factory=dict)  # id -> its card in /v1/models
+    kv_tokens: int | None = None
+    block_size: int = 16
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    name: str
+    pool: CacheModel | None = None  # its node's
+    is_up: bool = False
+    profile: Profile = field(default_factory=Profile)
+    cache: CacheModel = field(default_factory=CacheModel)
+    rates: Rates = field(default_factory=Rates)
+    slowness: float = 1.0  # against the other workers of its model
+    weight: float = 1.0
+    groups: list["Group"] = field(default_factory=list)
+    requests: int = 0
+    requests_ever: int = 0
+    context_tokens: int = 0
+    prefill_s: float = 0.0  # predicted for the requests that have no first token yet
+    prefill_ends_at: float = 0.0
+
+    def add_load(self, requests: int, tokens: int) -> None:
+        self.requests += requests
+        self.context_tokens += tokens
+        for group in self.groups:
+            group.context_tokens += tokens
+
+    def queue_s(self, now: float) -> float:
+        # Unstreamed replies show no first token, so the predicted end stands in for it.
+        return max(0.0, min(self.prefill_s, self.prefill_ends_at - now))
+
+
+class Group:
+    """The workers that serve a model. The ring keeps those that are down, so an outage moves only their own share."""
+
+    def __init__(self, workers: list[Worker]) -> None:
+        self.workers = workers
+        self.by_name = {worker.name: worker for worker in workers}
+        self.ring = Ring({worker.name: worker.weight for worker in workers})
+        self.context_tokens = sum(worker.context_tokens for worker in workers)
+        self.placed = 0
+        self.count_up()
+        for worker in workers:
+            worker.groups.append(self)
+
+    def count_up(self) -> None:
+        self.up = [worker for worker in self.workers if worker.is_up]
+        self.weight_up = sum(worker.weight for worker in self.up)
+
+    def walk(self, key: int, avoid: tuple[Worker, ...]) -> Iterator[Worker]:
+        for name in self.ring.walk(key):
+            if (worker := self.by_name[name]).is_up and worker not in avoid:
+                yield worker
+
+
+class Fleet:
+    def __init__(self, has_pool: bool = False) -> None:
+        self.workers: dict[str, Worker] = {}
+        self.pool = CacheModel() if has_pool else None
+        self._rates: dict[str | None, Rates] = {}
+        self._groups: dict[str | None, Group] | None = None  # built on demand, since many changes come together
+
+    def add(self, name: str) -> Worker:
+        if name in self.workers:
+            raise ApiError(409, f"There is already a worker named {name}.")
+        if len(self.workers) >= MAX_WORKERS:
+            raise ApiError(409, f"A router takes at most {MAX_WORKERS} workers.")
+        worker = self.workers[name] = Worker(name, self.pool)
+        return worker
+
+    def remove(self, worker: Worker) -> None:
+        del self.workers[worker.name]
+        worker.is_up = False
+        worker.cache.clear()
+        self._groups = None
+
+    def mark_up(self, worker: Worker, profile: Profile) -> None:
+        before, worker.profile, worker.is_up = worker.profile, profile, True
+        worker.rates = self._rates.setdefault(next(iter(profile.models), None), Rates())
+        if profile.kv_tokens:
+            worker.cache.report_size(profile.kv_tokens)
+        if not worker.groups or before.models.keys() != profile.models.keys() or before.kv_tokens != profile.kv_tokens:
+            self._groups = None
+        for group in worker.groups:
+            group.count_up()
+
+    def mark_down(self, worker: Worker) -> None:
+        worker.is_up = False
+        for group in worker.groups:
+            group.count_up()
+
+    def models(self) -> dict[str, Any]:
+        return {name: card for worker in self.workers.values() for name, card in worker.profile.models.items()}
+
+    def group_for(self, model: str | None) -> Group:
+        if self._groups is None:
+            self._groups = self._build_groups()
+        # vLLM reads a request without a model as one for its own.
+        group = self._groups.get(model or next(iter(self._groups), None)) or self._groups.get(None)
+        if group is None and self._groups:
+            served = ", ".join(sorted(self.models())[:20])
+            raise ApiError(404, f"The model `{(model or '')[:200]}` is not served here. These are: {served}.")
+        if group is None or not group.up:
+            raise ApiError(503, "No worker is ready for this model. Try again shortly.", retry_after_s=5)
+        return group
+
+    def _build_groups(self) -> dict[str | None, Group]:
+        known = [worker for worker in self.workers.values() if worker.is_up or worker.groups]
+        by_base_model: dict[Rates, list[int]] = {}
+        for worker in known:
+            if worker.profile.kv_tokens:
+                by_base_model.setdefault(worker.rates, []).append(worker.profile.kv_tokens)
+        usual = {rates: median(sizes) for rates, sizes in by_base_model.items()}
+        for worker in known:
+            size = worker.profile.kv_tokens
+            worker.weight = min(max(size / usual[worker.rates], 1 / 16), 16) if size else 1.0
+            worker.cache.max_pieces = MAX_MODELLED_PIECES // len(known)
+            worker.groups = []
+        groups: dict[str | None, Group] = {}
+        shared: dict[tuple[Worker, ...], Group] = {}  # adapters on the same workers share one ring
+        for model in (*self.models(), None):
+            if members := tuple(w for w in known if model in w.profile.models or not w.profile.models):
+                groups[model] = shared[members] = shared.get(members) or Group(list(members))
+        return groups

@@ -1,0 +1,91 @@
+"""Recognises a prompt from earlier ones: whose next turn it is, or which prefix it shares with others.
+
+A next turn begins with the whole of an earlier prompt, its *parent*. To find the parent, the deepest known link keeps
+the sizes at which prompts have ended just past it.
+
+A prompt that shares a prefix without extending anything is a *fork*. The first few forks follow their prefix, as
+further questions on one document should. After that the prefix is *hot*, like a system prompt: it is worth having on
+every worker, and no longer draws new conversations to one.
+"""
+
+from dataclasses import dataclass
+
+from .cache_model import depth_in
+from .fleet import Worker
+from .prompt import CUTS, Prompt
+from .recent import Recent
+
+HOT_FORKS = 3
+MAX_ENDINGS_PER_LINK = 48
+
+
+@dataclass(slots=True)
+class Prefill:
+    """A prefix being computed, which others may wait for instead of computing it too."""
+
+    worker: Worker
+    known_size: int  # bytes that were cached before it began
+    ends_at: float
+    is_visible: bool  # whether a first token will tell when it is done
+    is_done: bool = False
+
+    def is_pending(self, now: float) -> bool:
+        return not self.is_done and (self.is_visible or now < self.ends_at)
+
+
+@dataclass(slots=True)
+class Visit:
+    worker: Worker
+    end: int
+    size: int
+    tokens: int
+    prefill: Prefill
+    output_tokens: int = 0
+    children: int = 0
+
+
+@dataclass(slots=True)
+class Lineage:
+    depth: int  # of the last link seen before
+    known_size: int
+    last: Visit | None  # the latest prompt to share that much
+    parent: Visit | None
+    is_hot: bool
+    leader: Prefill | None  # still computing the shared part
+
+
+class History:
+    def __init__(self) -> None:
+        self._links = Recent[int, Visit](200_000)
+        self._ends = Recent[int, Visit](50_000)
+        self._endings = Recent[int, tuple[int, ...]](30_000)
+        self._forks = Recent[int, int](10_000)
+
+    def recognise(self, prompt: Prompt, now: float) -> Lineage:
+        depth = depth_in(self._links, prompt.links)
+        link = prompt.links[depth]
+        parent = None
+        for size in sorted(self._endings.get(link) or (), reverse=True):
+            if 0 < size <= prompt.size and (parent := self._ends.get(prompt.hash_through(size))):
+                break
+        last = parent or (self._links.get(link) if depth else None)
+        known_size = parent.size if parent else CUTS[depth]
+        leader = last and last.prefill
+        if leader and not (leader.is_pending(now) and known_size > leader.known_size):
+            leader = None
+        forks = parent.children if parent else self._forks.get(link) or 0
+        return Lineage(depth, known_size, last, parent, forks >= HOT_FORKS and not leader, leader)
+
+    def record(self, prompt: Prompt, lineage: Lineage, visit: Visit) -> None:
+        if lineage.parent:
+            lineage.parent.children += prompt.size > lineage.parent.size
+        elif lineage.last and prompt.size <= lineage.last.size:
+            # A conversation that rewrites its last lines on each turn looks like forks too, but it grows.
+            link = prompt.links[lineage.depth]
+            self._forks.put((link,), (self._forks.get(link) or 0) + 1)
+        self._links.put(prompt.links, visit)
+        self._ends.put((prompt.end,), visit)
+        endings = self._endings.get(prompt.links[-1]) or ()
+        if prompt.size not in endings:
+            endings = (*endings[1 - MAX_ENDINGS_PER_LINK :], prompt.size)
+        self._endings.put(prompt.links[-1:], endings)

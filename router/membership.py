@@ -1,0 +1,135 @@
+"""Adds and removes workers, and watches each one: its health, its models and the size of its cache."""
+
+import asyncio
+import itertools
+import logging
+import re
+from dataclasses import dataclass, field
+from time import monotonic
+
+import msgspec
+
+from .apis import ApiError
+from .fleet import Fleet, Profile, Worker
+from .settings import RouterSettings
+from .upstream import Upstream
+
+PROBES_PER_PROFILE = 5  # adapters come and go while a worker runs
+PROBES_BEFORE_GIVING_UP = 3  # unanswered, before its silent requests are given up too
+CACHE_CONFIG = re.compile(rb"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
+NUMERIC_LABEL = re.compile(rb'(\w+)="(\d+)"')
+
+logger = logging.getLogger("kvlane")
+
+
+class _ModelList(msgspec.Struct):
+    data: list[dict[str, object]]
+
+
+@dataclass(eq=False)
+class Member:
+    worker: Worker
+    upstream: Upstream
+    problem: str | None = "not yet checked"
+    was_checked: asyncio.Event = field(default_factory=asyncio.Event)
+    is_removed: bool = False
+
+
+class Membership:
+    def __init__(self, fleet: Fleet, settings: RouterSettings, credentials: bytes) -> None:
+        self._fleet = fleet
+        self._settings = settings
+        self._credentials = credentials
+        self._watchers: set[asyncio.Task[None]] = set()
+        self.members: dict[str, Member] = {}
+
+    def add(self, spec: str) -> Member:
+        upstream = Upstream(spec)
+        member = self.members[upstream.name] = Member(self._fleet.add(upstream.name), upstream)
+        watcher = asyncio.create_task(self._watch(member))
+        self._watchers.add(watcher)
+        watcher.add_done_callback(self._watchers.discard)
+        return member
+
+    def remove(self, spec: str) -> Member:
+        """Its running requests finish; it gets no new ones."""
+        name = spec if spec in self.members or "://" not in spec else Upstream(spec).name
+        if not (member := self.members.pop(name, None)):
+            raise ApiError(404, "No worker has that name. GET /stats lists them.")
+        member.is_removed = True
+        self._fleet.remove(member.worker)
+        return member
+
+    def eject(self, member: Member, problem: str, has_restarted: bool = False) -> None:
+        if member.worker.is_up or not member.was_checked.is_set():
+            logger.warning("Worker %s is unavailable: %s", member.worker.name, problem)
+            self._fleet.mark_down(member.worker)
+        if has_restarted:
+            member.worker.cache.clear()
+        member.problem = problem
+
+    async def _watch(self, member: Member) -> None:
+        settings, unanswered = self._settings, 0
+        for count in itertools.count():
+            if member.is_removed and not member.worker.requests:
+                break
+            try:
+                async with asyncio.timeout(settings.probe_timeout_s):
+                    await self._probe(member, wants_profile=count % PROBES_PER_PROFILE == 0)
+                unanswered = 0
+            except TimeoutError:
+                unanswered += 1
+                self.eject(member, f"no answer within {settings.probe_timeout_s:g} s")
+            except OSError as error:
+                self.eject(member, error.strerror or str(error), isinstance(error, ConnectionRefusedError))
+            member.was_checked.set()
+            is_hung = unanswered >= PROBES_BEFORE_GIVING_UP
+            patience = settings.probe_timeout_s * PROBES_BEFORE_GIVING_UP if is_hung else settings.worker_timeout_s
+            for connection in list(member.upstream.busy):
+                if connection.transport.is_reading() and monotonic() - connection.heard_at > patience:
+                    connection.status = 0
+                    connection.break_off()
+            await asyncio.sleep(settings.probe_interval_s)
+        member.upstream.close_idle()
+
+    async def _probe(self, member: Member, wants_profile: bool) -> None:
+        worker = member.worker
+        if await self._get(member, b"/health") is None:
+            raise ConnectionError("/health reports a failure")
+        if worker.is_up and not wants_profile:
+            return
+        profile = worker.profile
+        models = _models(await self._get(member, b"/v1/models")) or profile.models
+        size = (
+            (profile.kv_tokens, profile.block_size)
+            if worker.is_up
+            else _cache_size(await self._get(member, b"/metrics"))
+        )
+        if not member.is_removed:
+            if not worker.is_up:
+                logger.info("Worker %s is ready", worker.name)
+            self._fleet.mark_up(worker, Profile(models, *size))
+            member.problem = None
+
+    async def _get(self, member: Member, path: bytes) -> bytes | None:
+        status, body = await member.upstream.fetch(b"GET", path, self._credentials)
+        if status == 401:
+            raise PermissionError("it wants a key: set KVLANE_SECRET to the worker's secret or --api-key")
+        return body if status == 200 else None
+
+
+def _models(listing: bytes | None) -> dict[str, object]:
+    try:
+        return {str(card.get("id")): card for card in msgspec.json.decode(listing or b"", type=_ModelList).data}
+    except msgspec.DecodeError:
+        return {}
+
+
+def _cache_size(metrics: bytes | None) -> tuple[int | None, int]:
+    """Tokens in the KV cache, and in a block. A data-parallel server has a line for each engine."""
+    tokens, block_size = 0, Profile.block_size
+    for line in CACHE_CONFIG.findall(metrics or b""):
+        labels = {name: int(value) for name, value in NUMERIC_LABEL.findall(line)}
+        block_size = labels.get(b"block_size") or block_size
+        tokens += labels.get(b"kv_cache_size_tokens") or labels.get(b"num_gpu_blocks", 0) * block_size
+    return tokens or None, block_size

@@ -1,0 +1,118 @@
+"""One request on one worker, from start to finish: the load it adds, and what its reply teaches."""
+
+from .cache_model import CacheModel, Pieces
+from .costs import Need
+from .history import Prefill, Visit
+from .policies import Choice
+from .prompt import CUTS, PIECE_BYTES
+from .rates import Rate, prefill_work
+from .usage import Usage
+
+# A smaller error is more likely to come from the chat template than from an eviction.
+SURPRISING_SHARE = 0.3
+SLOWNESS_GAIN = 0.02
+SETTLED_TIMINGS = 20
+
+
+class Placement:
+    def __init__(self, need: Need, choice: Choice, streams: bool) -> None:
+        self.need = need
+        self.worker = worker = choice.worker
+        self.reason = choice.reason
+        self.cost = cost = choice.costs[worker]
+        self.sent_at = need.now
+        self.first_token_at: float | None = None
+        self._queued_work = worker.queue_s(need.now) / (worker.rates.seconds["prefill"] * worker.slowness)
+        self._caches: tuple[CacheModel, ...] = (worker.cache, worker.pool) if worker.pool else (worker.cache,)
+
+        worker.prefill_ends_at = need.now + worker.queue_s(need.now) + cost.prefill_s
+        worker.prefill_s += cost.prefill_s
+        worker.add_load(1, need.tokens)
+        need.group.placed += 1
+        pieces = self._pieces(need.tokens, need.output_tokens)
+        for cache in self._caches:
+            cache.hold(pieces)
+
+        self._prefill = Prefill(worker, need.lineage.known_size, worker.prefill_ends_at + cost.load_s, streams)
+        follows_leader = need.lineage.leader and 2 * need.lineage.known_size > need.prompt.size
+        prefill = need.lineage.leader if need.lineage.leader and follows_leader else self._prefill
+        self.visit = Visit(worker, need.prompt.end, need.prompt.size, need.tokens, prefill)
+
+    @property
+    def predicted_cached_tokens(self) -> int:
+        return self.cost.gpu_tokens + self.cost.pool_tokens
+
+    def first_token(self, now: float) -> None:
+        self.first_token_at = now
+        self._end_prefill()
+
+    def finish(self, now: float, usage: Usage | None, succeeded: bool) -> None:
+        """Gives the load back. Without success, the prompt counts as cached only if a token was seen."""
+        need, visit = self.need, self.visit
+        self._end_prefill()
+        if usage:
+            visit.tokens, visit.output_tokens = usage.prompt_tokens, usage.output_tokens
+            self._correct_caches(usage)
+            self._learn(now, usage)
+        self.worker.add_load(-1, -need.tokens)
+        pieces = self._pieces(visit.tokens, visit.output_tokens if usage else need.output_tokens)
+        if succeeded or self.first_token_at is not None:
+            kept = len(pieces)
+        else:
+            cached_size = self.predicted_cached_tokens * need.prompt.size / need.tokens
+            kept = sum(cut <= cached_size for cut in CUTS[: len(need.prompt.links)])
+        for cache in self._caches:
+            cache.release(pieces, kept)
+
+    def _pieces(self, tokens: int, output_tokens: int) -> Pieces:
+        prompt, parent = self.need.prompt, self.need.lineage.parent
+        per_byte = tokens / (prompt.size or 1)
+        pieces = {link: size * per_byte for link, size in zip(prompt.links, PIECE_BYTES, strict=False)}
+        if parent:
+            pieces[parent.end] = 0.0  # its tokens are part of this prompt's pieces now
+        pieces[prompt.end] = tokens - CUTS[len(prompt.links) - 1] * per_byte + output_tokens
+        return pieces
+
+    def _end_prefill(self) -> None:
+        if not self._prefill.is_done:
+            self._prefill.is_done = True
+            self.worker.prefill_s -= self.cost.prefill_s
+
+    def _correct_caches(self, usage: Usage) -> None:
+        if usage.cached_tokens is None:
+            return
+        error = (usage.cached_tokens - self.predicted_cached_tokens) / max(usage.prompt_tokens, 1000)
+        lineage = self.need.lineage
+        if error < -SURPRISING_SHARE and not lineage.leader:
+            self._caches[-1 if self.cost.pool_tokens else 0].held_less_than_expected()
+        elif error > SURPRISING_SHARE and lineage.last:
+            self._caches[-1].held_more_than_expected()
+            if lineage.last.worker is self.worker:
+                self.worker.cache.held_more_than_expected()
+
+    def _learn(self, now: float, usage: Usage) -> None:
+        worker, rates = self.worker, self.worker.rates
+        rates.learn_size(self.need.prompt.size, usage.prompt_tokens)
+        rates.output_tokens.add(usage.output_tokens)
+        rates.duration_s.add(now - self.sent_at)
+        cached = self.predicted_cached_tokens if usage.cached_tokens is None else usage.cached_tokens
+        cached = min(cached, usage.prompt_tokens)
+        steps = max(0, usage.output_tokens - 1)
+        prefill: dict[Rate, float] = {
+            "request": 1,
+            "prefill": self._queued_work + prefill_work(cached, usage.prompt_tokens),
+            "load": min(self.cost.pool_tokens, cached),
+        }
+        decode: dict[Rate, float] = {"step": steps, "context": steps * worker.context_tokens}
+        if self.first_token_at is None:
+            self._learn_time(prefill | decode, now - self.sent_at)
+        else:
+            self._learn_time(prefill, self.first_token_at - self.sent_at)
+            if steps:
+                self._learn_time(decode, now - self.first_token_at)
+
+    def _learn_time(self, amounts: dict[Rate, float], observed_s: float) -> None:
+        worker = self.worker
+        surprise = worker.rates.learn_time(amounts, observed_s / worker.slowness)
+        if worker.rates.timings > SETTLED_TIMINGS:
+            worker.slowness = min(max(worker.slowness * surprise**SLOWNESS_GAIN, 0.25), 4)

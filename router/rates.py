@@ -1,0 +1,70 @@
+"""How long workers take, learned from their replies.
+
+The starting values are those of an H100 with an 8B model. Each timing moves the rates that took part in it, each by
+its share of the predicted time, so one rule serves first tokens, decoding and unstreamed replies alike.
+"""
+
+from typing import Literal
+
+Rate = Literal["request", "prefill", "load", "step", "context"]
+
+STARTING_SECONDS: dict[Rate, float] = {
+    "request": 0.02,
+    "prefill": 24.4e-6,  # a unit of prefill_work
+    "load": 2.6e-6,  # a token copied from the pool
+    "step": 6.8e-3,  # a decode step
+    "context": 0.042e-6,  # a token of context in a decode step
+}
+ATTENTION_PARITY_TOKENS = 59_000  # the prompt length at which attention costs as much as the rest of prefill
+MIN_GAIN = 0.05
+MAX_DRIFT = 1e4
+
+
+def prefill_work(cached: float, total: float) -> float:
+    return (total - cached) * (1 + (total + cached) / ATTENTION_PARITY_TOKENS)
+
+
+class Average:
+    """Of all samples at first, and of the latest few dozen later."""
+
+    def __init__(self, value: float) -> None:
+        self.value = value
+        self._samples = 0
+
+    def add(self, sample: float) -> None:
+        self._samples += 1
+        self.value += (sample - self.value) * max(MIN_GAIN, 1 / self._samples)
+
+
+class Rates:
+    """Shared by the workers of one model, so that a new worker starts with what the others have shown."""
+
+    def __init__(self) -> None:
+        self.seconds = dict(STARTING_SECONDS)
+        self.timings = 0
+        self.output_tokens = Average(200)
+        self.duration_s = Average(2)
+        self._prompt_tokens = Average(1)
+        self._prompt_bytes = Average(4)
+
+    @property
+    def tokens_per_byte(self) -> float:
+        return self._prompt_tokens.value / self._prompt_bytes.value
+
+    def learn_size(self, size: int, tokens: int) -> None:
+        if size >= 256:  # in a shorter prompt, the chat template outweighs the text
+            self._prompt_tokens.add(min(tokens, 2 * size))
+            self._prompt_bytes.add(size)
+
+    def learn_time(self, amounts: dict[Rate, float], observed_s: float) -> float:
+        """Returns how many times longer it took than predicted."""
+        seconds = self.seconds
+        predicted = sum([seconds[rate] * amount for rate, amount in amounts.items()])
+        surprise = min(max(observed_s / predicted, 0.01), 100)
+        self.timings += 1
+        gain = max(MIN_GAIN, self.timings**-0.5) / predicted
+        for rate, amount in amounts.items():
+            learned = seconds[rate] * surprise ** (gain * seconds[rate] * amount)
+            if 1 / MAX_DRIFT < learned / STARTING_SECONDS[rate] < MAX_DRIFT:
+                seconds[rate] = learned
+        return surprise

@@ -1,0 +1,73 @@
+"""Keeps the store's pool mapped into this process, across restarts of the store."""
+
+import logging
+import mmap
+import os
+import threading
+import weakref
+
+import torch
+
+from ..kvstore.client import StoreClient, StoreUnavailable
+
+CHECK_INTERVAL_S = 0.5
+
+logger = logging.getLogger("vllm.kvlane")
+
+
+class MappedPool:
+    """Stays mapped, and pinned for a GPU, while any copy still refers to it."""
+
+    def __init__(self, pool_id: str, descriptor: int, device: torch.device) -> None:
+        self.id = pool_id
+        self.bytes = torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8)
+        if device.type == "cuda":
+            runtime = torch.cuda.cudart()
+            assert runtime
+            with torch.cuda.device(device):
+                torch.cuda.check_error(runtime.cudaHostRegister(self.bytes.data_ptr(), len(self.bytes), 0))
+            weakref.finalize(self, _unpin, self.bytes, device).atexit = False
+
+
+def _unpin(memory: torch.Tensor, device: torch.device) -> None:
+    runtime = torch.cuda.cudart()
+    assert runtime
+    with torch.cuda.device(device):
+        runtime.cudaHostUnregister(memory.data_ptr())
+
+
+class Attachment:
+    """`pool` is None while there is no store. A dead store's pool is let go promptly, to make room for the next."""
+
+    def __init__(self, client: StoreClient, device: torch.device) -> None:
+        self.pool: MappedPool | None = None
+        self._client = client
+        self._device = device
+        self._closed = threading.Event()
+        self._refresh()
+        threading.Thread(target=self._watch, name="kvlane-attachment", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _watch(self) -> None:
+        while not self._closed.wait(CHECK_INTERVAL_S):
+            self._refresh()
+        self.pool = None
+        self._client.close()
+
+    def _refresh(self) -> None:
+        if self._client.is_connected():
+            return
+        self.pool = None
+        try:
+            welcome, descriptor = self._client.open_pool()
+        except StoreUnavailable:
+            return
+        try:
+            self.pool = MappedPool(welcome.pool_id, descriptor, self._device)
+            logger.info("Attached to the KV pool of %d MiB", welcome.pool_bytes >> 20)
+        except (OSError, RuntimeError) as error:
+            logger.warning("kvlane: serving without the pool, which could not be pinned (lower --dram): %s", error)
+        finally:
+            os.close(descriptor)

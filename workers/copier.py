@@ -1,0 +1,57 @@
+"""Copies batches of blocks between vLLM's cache and the pool: the only part that differs between CPU and GPU."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+
+from .pages import block_bytes
+
+
+class Copier(Protocol):
+    """One for each thread."""
+
+    def copy(
+        self,
+        pool: torch.Tensor,
+        blocks: Sequence[int],
+        offsets: Sequence[int],
+        *,
+        to_pool: bool,
+        after: torch.cuda.Event | None = None,
+    ) -> None:
+        """Starts once `after` has happened, and returns when the bytes have arrived."""
+
+
+def make_copier(runs: Sequence[torch.Tensor]) -> Copier:
+    if runs[0].is_cuda:
+        from .gpu_copier import GpuCopier
+
+        return GpuCopier(runs)
+    return CpuCopier(runs)
+
+
+class CpuCopier:
+    def __init__(self, runs: Sequence[torch.Tensor]) -> None:
+        self._runs = [run.numpy() for run in runs]
+        self._starts = list(accumulate((block_bytes([run]) for run in runs), initial=0))
+
+    def copy(
+        self,
+        pool: torch.Tensor,
+        blocks: Sequence[int],
+        offsets: Sequence[int],
+        *,
+        to_pool: bool,
+        after: torch.cuda.Event | None = None,
+    ) -> None:
+        block_ids, slots = np.asarray(blocks), np.asarray(offsets)
+        for run, start in zip(self._runs, self._starts, strict=False):
+            run_at = sliding_window_view(pool.numpy(), run.shape[1], writeable=True)
+            if to_pool:
+                run_at[slots + start] = run[block_ids]
+            else:
+                run[block_ids] = run_at[slots + start]

@@ -1,0 +1,99 @@
+"""The GPU's copy: one kernel for a whole batch, on its own stream, straight to or from the pinned pool.
+
+A copy for each page spends its time on launches. The kernel is bound by PCIe instead, so a few programs fill the link
+and the rest of the GPU stays with the model.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+UNIT_BYTES = 16  # Addresses are in these units, which lets the compiler use its widest loads and stores.
+TILE_BYTES = 64 << 10
+PROGRAMS = 8
+WARPS = 16
+
+
+@triton.jit(do_not_specialize=["block_count"], do_not_specialize_on_alignment=["places", "tiles"])
+def _move(
+    cache: tl.tensor,
+    pool: tl.tensor,
+    places: tl.tensor,
+    tiles: tl.tensor,
+    block_count: tl.tensor,
+    tile_count: tl.constexpr,
+    tile_words: tl.constexpr,
+    to_pool: tl.constexpr,
+) -> None:
+    words = tl.arange(0, tile_words)
+    for item in range(tl.program_id(0), block_count * tile_count, tl.num_programs(0)):
+        place = places + item // tile_count
+        tile = tiles + item % tile_count * 4
+        in_cache = cache + 2 * (tl.load(tile) + tl.load(place) * tl.load(tile + 1)) + words
+        in_pool = pool + 2 * (tl.load(place + block_count) + tl.load(tile + 2)) + words
+        inside = words < 2 * tl.load(tile + 3)
+        if to_pool:
+            tl.store(in_pool, tl.load(in_cache, inside), inside)
+        else:
+            tl.store(in_cache, tl.load(in_pool, inside), inside)
+
+
+class BlockKernel:
+    """The kernel with its map of one block, cut into tiles that a program moves at once."""
+
+    def __init__(self, runs: Sequence[torch.Tensor]) -> None:
+        self._origin = runs[0].view(torch.int64)
+        tiles: list[tuple[int, int, int, int]] = []  # place in block 0, stride of blocks, place in the slot, length
+        in_slot = 0
+        for run in runs:
+            for start in range(0, run.shape[1], TILE_BYTES):
+                length = min(TILE_BYTES, run.shape[1] - start)
+                tiles.append((run.data_ptr() - runs[0].data_ptr() + start, run.stride(0), in_slot, length))
+                in_slot += length
+        table = torch.tensor(tiles)
+        if (table % UNIT_BYTES).any():
+            raise ValueError(f"KV pages must be aligned to {UNIT_BYTES} bytes")
+        self._tiles = (table // UNIT_BYTES).to(self._origin.device)
+        self._tile_words = triton.next_power_of_2(max(length for *_, length in tiles) // 8)
+
+    def launch(self, pool: torch.Tensor, blocks: Sequence[int], offsets: Sequence[int], to_pool: bool) -> None:
+        places = torch.tensor([blocks, offsets], dtype=torch.int64)
+        places[1] //= UNIT_BYTES
+        _move[(PROGRAMS,)](
+            self._origin,
+            pool.view(torch.int64),
+            places.to(self._origin.device),
+            self._tiles,
+            len(blocks),
+            len(self._tiles),
+            self._tile_words,
+            to_pool,
+            num_warps=WARPS,
+        )
+
+
+class GpuCopier:
+    def __init__(self, runs: Sequence[torch.Tensor]) -> None:
+        self._kernel = BlockKernel(runs)
+        self._stream = torch.cuda.Stream(runs[0].device, priority=-1)
+        for to_pool in (True, False):  # compile now, not under the first request
+            self.copy(runs[0], [], [], to_pool=to_pool)
+
+    def copy(
+        self,
+        pool: torch.Tensor,
+        blocks: Sequence[int],
+        offsets: Sequence[int],
+        *,
+        to_pool: bool,
+        after: torch.cuda.Event | None = None,
+    ) -> None:
+        if after:
+            after.synchronize()
+        with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
+            self._kernel.launch(pool, blocks, offsets, to_pool)
+            finished = torch.cuda.Event(blocking=True)  # sleeps, where a plain event would spin on a core
+            finished.record()
+        finished.synchronize()

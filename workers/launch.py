@@ -1,0 +1,124 @@
+"""The command line and environment of one `vllm serve`. Imports nothing heavy."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..proto.errors import UserError
+from .cpu import CPU_VARIABLE
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CPU_CACHE_BYTES = 768 << 20
+
+# What vLLM's log says as it starts, and what to tell the user then.
+START_PHASES = {
+    "Resolved architecture": "reading the model's config",
+    "Starting to load model": "loading weights",
+    "Loading model from scratch": "loading weights",
+    "Loading weights took": "preparing the KV cache",
+    "Attached to the KV pool": "attached to the pool",
+}
+
+RESERVED_FLAGS = {
+    "--host": "workers listen on loopback; kvlane's own --host goes before the --",
+    "--port": "kvlane's own --port goes before the --",
+    "--uds": "the router reaches workers over TCP",
+    "--grpc-port": "that port would bypass the cluster's secret",
+    "--api-key": "kvlane's own --api-key goes before the --",
+    "--model": "the model is the first argument of kvlane up",
+    "--kv-transfer-config": "kvlane is the KV connector",
+    "--kv-offloading-size": "the pool does that; size it with --dram",
+    "--prefix-caching-hash-algo": "the pool needs hashes that agree between processes",
+}
+
+
+@dataclass(frozen=True)
+class Devices:
+    """What one worker runs on: GPUs by id, or else some CPU cores."""
+
+    gpus: Sequence[str] = ()
+    gpu_share: float = 1.0
+    cpu_threads: int = 1
+
+
+def flag_value(flags: Sequence[str], *names: str) -> str | None:
+    """The last value given to a vLLM flag under any of its names; "" if it has none."""
+    value = None
+    for flag, following in zip(flags, [*flags[1:], ""], strict=False):
+        name, has_value, attached = flag.partition("=")
+        if name.replace("_", "-").partition(".")[0] in names:
+            value = attached if has_value else following
+    return value
+
+
+def gpus_per_worker(flags: Sequence[str]) -> int:
+    count = 1
+    for names in (("--tensor-parallel-size", "-tp"), ("--pipeline-parallel-size", "-pp")):
+        size = flag_value(flags, *names) or "1"
+        if not size.isdecimal() or not int(size):
+            raise UserError(f"{names[0]} must be a whole number above 0, not {size!r}.")
+        count *= int(size)
+    return count
+
+
+def check_flags(flags: Sequence[str]) -> None:
+    for name, reason in RESERVED_FLAGS.items():
+        if flag_value(flags, name) is not None:
+            raise UserError(f"Remove {name} from the vLLM flags: {reason}.")
+
+
+def command(model: str, port: int, store: str, devices: Devices, flags: Sequence[str]) -> list[str]:
+    transfer = {
+        "kv_connector": "KvlaneConnector",
+        "kv_connector_module_path": f"{__package__}.connector",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": {"store": store},
+    }
+    defaults = [
+        "--block-size=64",
+        "--enable-prefix-caching",
+        "--enable-prompt-tokens-details",
+        "--disable-uvicorn-access-log",
+        # With no list, vLLM fetches media from any host that a request names.
+        "--allowed-media-domains=none.invalid",
+        f"--worker-extension-cls={__package__}.identity.WorkerHandle",
+    ]
+    if not devices.gpus:
+        defaults += ["--enforce-eager", "--dtype=float32", "--max-model-len=auto"]
+        defaults += [f"--kv-cache-memory-bytes={CPU_CACHE_BYTES}"]
+    elif devices.gpu_share < 1:
+        defaults += [f"--gpu-memory-utilization={0.9 * devices.gpu_share:.3f}"]
+    required = [
+        "--host=127.0.0.1",
+        f"--port={port}",
+        "--prefix-caching-hash-algo=sha256_cbor",
+        f"--middleware={__package__}.guard.Guard",
+        f"--kv-transfer-config={json.dumps(transfer)}",
+    ]
+    defaults = [flag for flag in defaults if flag_value(flags, flag.partition("=")[0]) is None]
+    return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *defaults, *flags, *required]
+
+
+def environment(devices: Devices) -> dict[str, str]:
+    variables = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "VLLM_API_KEY": "",
+        "VLLM_USE_RUST_FRONTEND": "0",  # it would not run the guard
+        "CUDA_VISIBLE_DEVICES": ",".join(devices.gpus),
+    }
+    if not devices.gpus:
+        variables |= {
+            CPU_VARIABLE: "1",
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(devices.cpu_threads)),
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+            "TORCHDYNAMO_DISABLE": "1",  # a few of the sampler's functions would need a C++ compiler
+        }
+    return variables
