@@ -74,7 +74,8 @@ class Router:
         )
         logger.info("Routing at %s", settings.url)
         try:
-            await asyncio.shield(asyncio.gather(*chores))
+            for failed in (await asyncio.wait(chores, return_when=asyncio.FIRST_COMPLETED))[0]:
+                failed.result()
         finally:
             accepting.close()
             await self._drain()

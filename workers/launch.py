@@ -111,7 +111,7 @@ def environment(devices: Devices) -> dict[str, str]:
         "NCCL_SOCKET_IFNAME": "lo",
         "VLLM_API_KEY": "",
         "VLLM_USE_RUST_FRONTEND": "0",  # it would not run the guard
-        "CUDA_VISIBLE_DEVICES": ",".join(devices.gpus),
+        "CUDA_VISIBLE_DEVICES": ",".join(devices.gpus) or "-1",  # if empty, vLLM expects a GPU to appear later
     }
     if not devices.gpus:
         variables |= {

@@ -1,0 +1,180 @@
+"""The shared pool under real vLLM: it may lose anything, and may never change an answer."""
+
+import mmap
+import os
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pytest
+
+from kvlane.kvstore.client import StoreClient
+from support.processes import wait_for
+from support.real_stack import ADMIN, SECRET, same_answer, system_prompt, text_of
+
+pytestmark = pytest.mark.vllm
+
+
+def opening(topic, rules=50):
+    question = f"Who owns the {topic} in room 7?"
+    return [{"role": "system", "content": system_prompt(topic, rules)}, {"role": "user", "content": question}]
+
+
+def continued(messages, completion):
+    return [*messages, {"role": "assistant", "content": text_of(completion)}, {"role": "user", "content": "And in 14?"}]
+
+
+def pools_mapped(stack):
+    lines = [line for p in stack.descendants() for line in Path(f"/proc/{p.pid}/maps").read_text().splitlines()]
+    return [line.split()[4] for line in lines if "memfd:kvlane-pool" in line]
+
+
+def restart_store(stack):
+    old = set(pools_mapped(stack))
+    stack.child("store").kill()
+    wait_for(lambda: len(now := pools_mapped(stack)) == 2 and old.isdisjoint(now), 60, 0.2)
+
+
+def wait_until_saved(stack, blocks):
+    wait_for(lambda: stack.stats()["store"]["saved_blocks"] >= blocks)
+
+
+def test_a_killed_workers_conversation_continues_on_the_other_from_the_pool(stack):
+    messages, saved = opening("vase"), stack.stats()["store"]["saved_blocks"]
+    completion, first = stack.chat(messages)
+    wait_until_saved(stack, saved + first["prompt_tokens"] // 64)
+
+    victim = stack.worker_process(first["worker"])
+    orphans = victim.children(recursive=True)
+    victim.kill()
+    messages = continued(messages, completion)
+    completion, second = stack.chat(messages, 24)
+
+    assert second["worker"] != first["worker"]
+    assert second["gpu_tokens"] == 0
+    assert second["dram_tokens"] == completion.usage.prompt_tokens_details.cached_tokens
+    assert second["dram_tokens"] >= 0.9 * first["prompt_tokens"]
+    assert same_answer(completion, stack.uncached(messages, 24))
+
+    stack.wait_until_whole()
+    assert f"{first['worker']} was killed; restarting it" in stack.output
+    stack.assert_gone([victim, *orphans])
+    # The restarted process derives the same keys.
+    request = {"model": stack.model, "messages": messages, "max_tokens": 24, "temperature": 0}
+    url = stack.worker_urls()[first["worker"]]
+    direct = httpx.post(f"{url}/v1/chat/completions", json=request, headers=ADMIN, timeout=120).json()
+    assert direct["usage"]["prompt_tokens_details"]["cached_tokens"] >= second["dram_tokens"]
+    assert direct["choices"][0]["message"]["content"] == text_of(completion)
+
+
+def test_control_wrong_bytes_in_the_pool_do_change_the_answer(stack):
+    restart_store(stack)
+    messages = opening("vase")
+    expected, _ = stack.chat(messages, 24)
+    stack.clear_gpu_caches()
+    completion, record = stack.chat(messages, 24)
+    assert record["dram_tokens"] > 0 and same_answer(completion, expected)
+
+    stack.clear_gpu_caches()
+    _, descriptor = StoreClient(str(stack.folder / "store.sock"), SECRET).open_pool()
+    used = np.frombuffer(mmap.mmap(descriptor, stack.stats()["store"]["used_bytes"]), np.float32)
+    os.close(descriptor)
+    used *= -1
+    completion, record = stack.chat(messages, 24)
+    assert record["dram_tokens"] > 0
+    assert text_of(completion) != text_of(expected)
+    restart_store(stack)
+
+
+def test_every_request_is_answered_correctly_while_the_store_is_killed(stack):
+    prompts = [opening(f"chair {number}", 16) for number in range(6)]
+    expected = [stack.chat(messages, 8)[0] for messages in prompts]
+    chance, records = random.Random(1), []
+    with ThreadPoolExecutor(len(prompts)) as threads:
+        for delay in (0.0, 0.05, 0.3, None):
+            stack.clear_gpu_caches()
+            answers = [threads.submit(stack.chat, messages, 8) for messages in prompts]
+            if delay is not None:
+                time.sleep(delay + chance.random() / 50)
+                restart_store(stack)
+            for answer, reference in zip(answers, expected, strict=True):
+                assert same_answer(answer.result()[0], reference)
+                records.append(answer.result()[1])
+    assert all(record["attempts"] == 1 for record in records)
+    assert any(record["cached_tokens"] == 0 for record in records)
+
+    stack.clear_gpu_caches()
+    completion, record = stack.chat(prompts[0], 8)
+    assert record["dram_tokens"] > 0 and same_answer(completion, expected[0])
+
+
+def test_a_load_that_fails_after_the_lookup_is_recomputed(stack):
+    messages = opening("desk", 20)
+    expected, first = stack.chat(messages)
+    stack.clear_gpu_caches()
+    # A full batch of long prefills keeps the request between its lookup and its load.
+    url = stack.worker_urls()[first["worker"]]
+    ask = lambda **body: httpx.post(  # noqa: E731
+        f"{url}/v1/chat/completions", json={"model": stack.model, **body}, headers=ADMIN, timeout=300
+    ).json()
+    with ThreadPoolExecutor(3) as threads:
+        filler = {"max_tokens": 60, "ignore_eos": True}
+        fillers = [threads.submit(ask, messages=opening("filler", rules), **filler) for rules in (135, 135)]
+        wait_for(lambda: metric(url, "kv_cache_usage_perc") > 0.9, 120)
+        answer = threads.submit(ask, messages=messages, max_tokens=12, temperature=0)
+        wait_for(lambda: metric(url, "num_requests_waiting") > 0, 60)
+        restart_store(stack)
+        assert answer.result()["choices"][0]["message"]["content"] == text_of(expected)
+        assert answer.result()["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+        assert all("choices" in filler.result() for filler in fillers)
+
+
+def test_a_hung_store_delays_requests_only_briefly(stack):
+    messages = opening("shelf", 10)
+    expected, _ = stack.chat(messages)
+    stack.clear_gpu_caches()
+    store = stack.child("store")
+    store.suspend()
+    try:
+        completion, record = stack.chat(messages, timeout=60)
+    finally:
+        store.resume()
+    assert record["cached_tokens"] == 0 and same_answer(completion, expected)
+
+    def is_served_from_the_pool():
+        stack.clear_gpu_caches()
+        return stack.chat(messages, 1)[1]["dram_tokens"]
+
+    wait_for(is_served_from_the_pool, 60, 1)
+
+
+def metric(url, name):
+    lines = httpx.get(f"{url}/metrics", headers=ADMIN, timeout=30).text.splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
+
+
+def test_preempted_and_aborted_requests_leak_nothing_and_change_no_answer(stack):
+    url = stack.worker_urls()["worker-0"]
+    prompts = [opening(f"bench {number}", 14) for number in range(18)]
+
+    def ask(messages, timeout=400, **extra):
+        body = {"model": stack.model, "messages": messages, "max_tokens": 70, "temperature": 0, "ignore_eos": True}
+        try:
+            reply = httpx.post(f"{url}/v1/chat/completions", json=body | extra, headers=ADMIN, timeout=timeout)
+        except httpx.TimeoutException:
+            return None
+        return reply.json()["choices"][0]["message"]["content"]
+
+    preemptions = metric(url, "num_preemptions_total")
+    with ThreadPoolExecutor(len(prompts)) as threads:
+        crowded = list(threads.map(ask, prompts))
+        assert metric(url, "num_preemptions_total") > preemptions
+        stack.clear_gpu_caches()
+        list(threads.map(ask, prompts, [0.01 * (1 + number) for number in range(len(prompts))]))
+        for part in (slice(0, 9), slice(9, None)):
+            assert list(threads.map(lambda m: ask(m, cache_salt="alone"), prompts[part])) == crowded[part]
+        assert list(threads.map(ask, prompts[:9])) == crowded[:9]
+    stack.clear_gpu_caches()  # refused while any block is still referenced

@@ -1,0 +1,124 @@
+"""`kvlane up` as a user starts it, with handles on its processes."""
+
+import os
+import re
+import subprocess
+import uuid
+from pathlib import Path
+
+import anthropic
+import httpx
+import openai
+import psutil
+
+from kvlane.workers.launch import DEFAULT_MODEL
+from support.processes import KVLANE, is_alive, wait_for
+
+SECRET = "test-secret"
+ADMIN = {"authorization": f"Bearer {SECRET}"}
+MODEL = os.environ.get("KVLANE_TEST_MODEL", DEFAULT_MODEL)
+
+
+def system_prompt(topic, rules=40):
+    """About 16 tokens a rule. No two calls share a first block."""
+    lines = (f"Rule {n}: the {topic} in room {n * 7 % 31} belongs to number {n * 13 % 97}." for n in range(rules))
+    return f"Notes {uuid.uuid4().hex[:8]}.\n" + "\n".join(lines)
+
+
+class RealStack:
+    def __init__(self, folder, *arguments, model=MODEL, wait=True):
+        self.model = str(model)
+        self.shared_memory_before = set(Path("/dev/shm").iterdir())
+        self.output_path = folder / "output.txt"
+        environment = os.environ | {"KVLANE_SECRET": SECRET, "VLLM_SERVER_DEV_MODE": "1"}
+        with self.output_path.open("w") as output:
+            self.process = subprocess.Popen(
+                [*KVLANE, "up", self.model, "--port=0", *arguments], env=environment, stdout=output, stderr=output
+            )
+        if wait:
+            try:
+                self.wait_until_ready()
+            except BaseException:
+                self.stop()
+                raise
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    @property
+    def output(self):
+        return self.output_path.read_text()
+
+    def wait_until_ready(self):
+        wait_for(lambda: "Ready at" in self.output or self.process.poll() is not None, 500, 0.5)
+        ready = re.search(r"Ready at (\S+) .* logs in (\S+)\)", self.output)
+        assert ready, self.output
+        self.url, self.folder = ready[1], Path(ready[2])
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key="unused", max_retries=0)
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait(60)
+
+    def stats(self):
+        return httpx.get(f"{self.url}/stats", timeout=30).json()
+
+    def worker_urls(self):
+        return {worker["name"]: worker["url"] for worker in self.stats()["workers"]}
+
+    def wait_until_whole(self):
+        def is_whole():
+            stats = self.stats()
+            return stats["store"] and all(worker["up"] for worker in stats["workers"])
+
+        wait_for(is_whole, 400, 0.5)
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def child(self, word):
+        """The supervised process, not its warden, with `word` among its arguments."""
+        wardens = psutil.Process(self.process.pid).children()
+        return next(child for warden in wardens for child in warden.children() if word in child.cmdline())
+
+    def worker_process(self, name):
+        return self.child(f"--port={self.worker_urls()[name].rpartition(':')[2]}")
+
+    def clear_gpu_caches(self):
+        for url in self.worker_urls().values():
+            # It fails while blocks are still being saved.
+            wait_for(lambda url=url: httpx.post(f"{url}/reset_prefix_cache", headers=ADMIN).json()["success"])
+
+    def chat(self, messages, max_tokens=12, **options):
+        """A greedy turn: the completion, and the router's record of it."""
+        raw = self.openai.chat.completions.with_raw_response.create(
+            model=self.model, messages=messages, max_tokens=max_tokens, temperature=0, logprobs=True, **options
+        )
+        return raw.parse(), self.record_of(raw)
+
+    def uncached(self, messages, max_tokens=12):
+        completion, record = self.chat(messages, max_tokens, extra_body={"cache_salt": uuid.uuid4().hex})
+        assert record["cached_tokens"] == 0
+        return completion
+
+    def record_of(self, raw_response):
+        request_id = raw_response.headers["x-kvlane-request-id"]
+        return wait_for(lambda: next((e for e in self.stats()["recent"] if e["id"] == request_id and e["status"]), None))
+
+    def assert_gone(self, processes):
+        wait_for(lambda: not any(map(is_alive, processes)), 40)
+        assert set(Path("/dev/shm").iterdir()) <= self.shared_memory_before
+
+
+def text_of(completion):
+    return completion.choices[0].message.content
+
+
+def same_answer(first, second, tolerance=1e-3):
+    """The same greedy tokens, each as probable as before."""
+    pairs = list(zip(first.choices[0].logprobs.content, second.choices[0].logprobs.content, strict=False))
+    return text_of(first) == text_of(second) and all(abs(a.logprob - b.logprob) < tolerance for a, b in pairs)
