@@ -1,41 +1,16 @@
 """The shared pool under real vLLM: it may lose anything, and may never change an answer."""
 
-import mmap
-import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
-import numpy as np
 import pytest
 
-from kvlane.kvstore.client import StoreClient
-from support.processes import wait_for
-from support.real_stack import ADMIN, SECRET, same_answer, system_prompt, text_of
+from support.processes import is_alive, wait_for
+from support.real_stack import ADMIN, continued, metric, opening, same_answer, text_of
 
 pytestmark = pytest.mark.vllm
-
-
-def opening(topic, rules=50):
-    question = f"Who owns the {topic} in room 7?"
-    return [{"role": "system", "content": system_prompt(topic, rules)}, {"role": "user", "content": question}]
-
-
-def continued(messages, completion):
-    return [*messages, {"role": "assistant", "content": text_of(completion)}, {"role": "user", "content": "And in 14?"}]
-
-
-def pools_mapped(stack):
-    lines = [line for p in stack.descendants() for line in Path(f"/proc/{p.pid}/maps").read_text().splitlines()]
-    return [line.split()[4] for line in lines if "memfd:kvlane-pool" in line]
-
-
-def restart_store(stack):
-    old = set(pools_mapped(stack))
-    stack.child("store").kill()
-    wait_for(lambda: len(now := pools_mapped(stack)) == 2 and old.isdisjoint(now), 60, 0.2)
 
 
 def wait_until_saved(stack, blocks):
@@ -61,7 +36,7 @@ def test_a_killed_workers_conversation_continues_on_the_other_from_the_pool(stac
 
     stack.wait_until_whole()
     assert f"{first['worker']} was killed; restarting it" in stack.output
-    stack.assert_gone([victim, *orphans])
+    assert not any(map(is_alive, [victim, *orphans]))
     # The restarted process derives the same keys.
     request = {"model": stack.model, "messages": messages, "max_tokens": 24, "temperature": 0}
     url = stack.worker_urls()[first["worker"]]
@@ -71,7 +46,7 @@ def test_a_killed_workers_conversation_continues_on_the_other_from_the_pool(stac
 
 
 def test_control_wrong_bytes_in_the_pool_do_change_the_answer(stack):
-    restart_store(stack)
+    stack.restart_store()
     messages = opening("vase")
     expected, _ = stack.chat(messages, 24)
     stack.clear_gpu_caches()
@@ -79,14 +54,11 @@ def test_control_wrong_bytes_in_the_pool_do_change_the_answer(stack):
     assert record["dram_tokens"] > 0 and same_answer(completion, expected)
 
     stack.clear_gpu_caches()
-    _, descriptor = StoreClient(str(stack.folder / "store.sock"), SECRET).open_pool()
-    used = np.frombuffer(mmap.mmap(descriptor, stack.stats()["store"]["used_bytes"]), np.float32)
-    os.close(descriptor)
-    used *= -1
+    stack.corrupt_pool()
     completion, record = stack.chat(messages, 24)
     assert record["dram_tokens"] > 0
     assert text_of(completion) != text_of(expected)
-    restart_store(stack)
+    stack.restart_store()
 
 
 def test_every_request_is_answered_correctly_while_the_store_is_killed(stack):
@@ -99,7 +71,7 @@ def test_every_request_is_answered_correctly_while_the_store_is_killed(stack):
             answers = [threads.submit(stack.chat, messages, 8) for messages in prompts]
             if delay is not None:
                 time.sleep(delay + chance.random() / 50)
-                restart_store(stack)
+                stack.restart_store()
             for answer, reference in zip(answers, expected, strict=True):
                 assert same_answer(answer.result()[0], reference)
                 records.append(answer.result()[1])
@@ -126,7 +98,7 @@ def test_a_load_that_fails_after_the_lookup_is_recomputed(stack):
         wait_for(lambda: metric(url, "kv_cache_usage_perc") > 0.9, 120)
         answer = threads.submit(ask, messages=messages, max_tokens=12, temperature=0)
         wait_for(lambda: metric(url, "num_requests_waiting") > 0, 60)
-        restart_store(stack)
+        stack.restart_store()
         assert answer.result()["choices"][0]["message"]["content"] == text_of(expected)
         assert answer.result()["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
         assert all("choices" in filler.result() for filler in fillers)
@@ -149,11 +121,6 @@ def test_a_hung_store_delays_requests_only_briefly(stack):
         return stack.chat(messages, 1)[1]["dram_tokens"]
 
     wait_for(is_served_from_the_pool, 60, 1)
-
-
-def metric(url, name):
-    lines = httpx.get(f"{url}/metrics", headers=ADMIN, timeout=30).text.splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
 
 
 def test_preempted_and_aborted_requests_leak_nothing_and_change_no_answer(stack):

@@ -1,5 +1,6 @@
 """`kvlane up` as a user starts it, with handles on its processes."""
 
+import mmap
 import os
 import re
 import subprocess
@@ -8,9 +9,11 @@ from pathlib import Path
 
 import anthropic
 import httpx
+import numpy as np
 import openai
 import psutil
 
+from kvlane.kvstore.client import StoreClient
 from kvlane.workers.launch import DEFAULT_MODEL
 from support.processes import KVLANE, is_alive, wait_for
 
@@ -23,6 +26,20 @@ def system_prompt(topic, rules=40):
     """About 16 tokens a rule. No two calls share a first block."""
     lines = (f"Rule {n}: the {topic} in room {n * 7 % 31} belongs to number {n * 13 % 97}." for n in range(rules))
     return f"Notes {uuid.uuid4().hex[:8]}.\n" + "\n".join(lines)
+
+
+def opening(topic, rules=50):
+    question = f"Who owns the {topic} in room 7?"
+    return [{"role": "system", "content": system_prompt(topic, rules)}, {"role": "user", "content": question}]
+
+
+def continued(messages, completion):
+    return [*messages, {"role": "assistant", "content": text_of(completion)}, {"role": "user", "content": "And in 14?"}]
+
+
+def metric(url, name):
+    lines = httpx.get(f"{url}/metrics", headers=ADMIN, timeout=30).text.splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
 
 
 class RealStack:
@@ -88,6 +105,27 @@ class RealStack:
     def worker_process(self, name):
         return self.child(f"--port={self.worker_urls()[name].rpartition(':')[2]}")
 
+    def pools_mapped(self):
+        """For each process that maps a pool, the pool's inode."""
+        maps = {
+            p.pid: Path(f"/proc/{p.pid}/maps").read_text() for p in self.descendants() if "store" not in p.cmdline()
+        }
+        lines = [(pid, line) for pid, text in maps.items() for line in text.splitlines()]
+        return {pid: line.split()[4] for pid, line in lines if "memfd:kvlane-pool" in line}
+
+    def restart_store(self):
+        old = self.pools_mapped()
+        self.child("store").kill()
+        wait_for(lambda: (new := self.pools_mapped()).keys() == old.keys() and not new.items() & old.items(), 60, 0.2)
+
+    def corrupt_pool(self):
+        """Flips the sign of every bf16 or fp32 value, so the bytes are wrong but still numbers."""
+        client = StoreClient(str(self.folder / "store.sock"), SECRET)
+        _, descriptor = client.open_pool()
+        np.frombuffer(mmap.mmap(descriptor, self.stats()["store"]["used_bytes"]), np.uint16)[:] ^= 0x8000
+        os.close(descriptor)
+        client.close()
+
     def clear_gpu_caches(self):
         for url in self.worker_urls().values():
             # It fails while blocks are still being saved.
@@ -107,7 +145,9 @@ class RealStack:
 
     def record_of(self, raw_response):
         request_id = raw_response.headers["x-kvlane-request-id"]
-        return wait_for(lambda: next((e for e in self.stats()["recent"] if e["id"] == request_id and e["status"]), None))
+        return wait_for(
+            lambda: next((e for e in self.stats()["recent"] if e["id"] == request_id and e["status"]), None)
+        )
 
     def assert_gone(self, processes):
         wait_for(lambda: not any(map(is_alive, processes)), 40)
