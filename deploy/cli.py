@@ -23,6 +23,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+bench = typer.Typer(help="Measure kvlane.", no_args_is_help=True)
+app.add_typer(bench, name="bench")
 
 Host = Annotated[str, Option(help="Address to listen on. Any but loopback needs --api-key.")]
 Port = Annotated[int, Option(min=0, max=65535, help="Port to listen on; 0 takes a free one.")]
@@ -111,6 +113,31 @@ def router(
     services.run_router(
         _settings(workers or [], host, port, api_keys, policy, max_body, queue_timeout, ssl_certfile, ssl_keyfile)
     )
+
+
+@bench.command("router")
+def bench_router(
+    apis: Annotated[str, Option(help="APIs to measure.")] = "chat,completions,responses,messages",
+    sizes: Annotated[list[int] | None, Option("--kb", min=1, max=50_000, help="A body size; repeat for more.")] = None,
+    peers: Annotated[str, Option(help="Routers to compare with, or none.")] = "smg,sglang-router,vllm-router",
+    seconds: Annotated[float, Option(min=0.1, max=600, help="Length of each of a case's three rounds.")] = 1.5,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Measure CPU a request, added latency and memory, beside other routers, on mock workers."""
+    import msgspec
+    import uvloop
+
+    from ..benchmarks import router_cost
+
+    cases = router_cost.cases_for(apis.split(","), sizes or [1, 100, 500])
+    names = [] if peers == "none" else peers.split(",")
+    results = uvloop.run(router_cost.measure(cases, names, seconds, lambda line: typer.echo(line, err=True)))
+    if as_json:
+        typer.echo(msgspec.json.encode(results))
+    else:
+        console = _console()
+        console.width = max(console.width, 160)
+        console.print(router_cost.table_of(results))
 
 
 def _settings(

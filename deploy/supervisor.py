@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import signal
-import sys
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -70,7 +69,7 @@ class Supervised:
     async def _run_once(self) -> int:
         self.phase = "starting"
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", warden.__name__, str(self.spec.grace_s), *self.spec.command),
+            *warden.wrap(self.spec.command, self.spec.grace_s),
             # Safe path: a folder named like one of vLLM's imports must not shadow it just for being the current one.
             env={**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": "1", **self.spec.environment},
             stdin=asyncio.subprocess.PIPE,

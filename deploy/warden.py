@@ -3,8 +3,6 @@
 The supervisor holds the other end of this process's standard input. When that closes, by intent or because the
 supervisor was killed, or when the command ends, the warden ends every process in its own group. A parent-death signal
 would not do: it reaches only the child, and vLLM has children of its own.
-
-    python -m kvlane.deploy.warden GRACE_SECONDS COMMAND...
 """
 
 import contextlib
@@ -19,6 +17,11 @@ import psutil
 
 POLL_S = 0.05
 ORPHAN_GRACE_S = 2
+
+
+def wrap(command: list[str], grace_s: float) -> list[str]:
+    """To be started in a new session, with a pipe as its standard input."""
+    return [sys.executable, "-m", __name__, str(grace_s), *command]
 
 
 def members_of(group: int) -> list[psutil.Process]:

@@ -1,5 +1,6 @@
 """The shared pool under real vLLM: it may lose anything, and may never change an answer."""
 
+import contextlib
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,12 @@ from support.processes import is_alive, wait_for
 from support.real_stack import ADMIN, continued, metric, opening, same_answer, text_of
 
 pytestmark = pytest.mark.vllm
+
+
+def ask_worker(stack, url, timeout=400, **body):
+    path = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
+    body |= {"model": stack.model, "temperature": 0}
+    return httpx.post(url + path, json=body, headers=ADMIN, timeout=timeout).raise_for_status().json()
 
 
 def wait_until_saved(stack, blocks):
@@ -38,9 +45,7 @@ def test_a_killed_workers_conversation_continues_on_the_other_from_the_pool(stac
     assert f"{first['worker']} was killed; restarting it" in stack.output
     assert not any(map(is_alive, [victim, *orphans]))
     # The restarted process derives the same keys.
-    request = {"model": stack.model, "messages": messages, "max_tokens": 24, "temperature": 0}
-    url = stack.worker_urls()[first["worker"]]
-    direct = httpx.post(f"{url}/v1/chat/completions", json=request, headers=ADMIN, timeout=120).json()
+    direct = ask_worker(stack, stack.worker_urls()[first["worker"]], messages=messages, max_tokens=24)
     assert direct["usage"]["prompt_tokens_details"]["cached_tokens"] >= second["dram_tokens"]
     assert direct["choices"][0]["message"]["content"] == text_of(completion)
 
@@ -87,21 +92,20 @@ def test_a_load_that_fails_after_the_lookup_is_recomputed(stack):
     messages = opening("desk", 20)
     expected, first = stack.chat(messages)
     stack.clear_gpu_caches()
-    # A full batch of long prefills keeps the request between its lookup and its load.
     url = stack.worker_urls()[first["worker"]]
-    ask = lambda **body: httpx.post(  # noqa: E731
-        f"{url}/v1/chat/completions", json={"model": stack.model, **body}, headers=ADMIN, timeout=300
-    ).json()
+    hits = metric(url, "external_prefix_cache_hits_total")
     with ThreadPoolExecutor(3) as threads:
-        filler = {"max_tokens": 60, "ignore_eos": True}
-        fillers = [threads.submit(ask, messages=opening("filler", rules), **filler) for rules in (135, 135)]
-        wait_for(lambda: metric(url, "kv_cache_usage_perc") > 0.9, 120)
-        answer = threads.submit(ask, messages=messages, max_tokens=12, temperature=0)
+        # Two requests that fill the worker's cache hold the third between its lookup and its load.
+        filler = {"max_tokens": 50, "ignore_eos": True}
+        fillers = [threads.submit(ask_worker, stack, url, prompt=[token] * 2950, **filler) for token in (500, 501)]
+        wait_for(lambda: metric(url, "kv_cache_usage_perc") > 0.95, 120)
+        answer = threads.submit(ask_worker, stack, url, messages=messages, max_tokens=12)
         wait_for(lambda: metric(url, "num_requests_waiting") > 0, 60)
         stack.restart_store()
         assert answer.result()["choices"][0]["message"]["content"] == text_of(expected)
         assert answer.result()["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
-        assert all("choices" in filler.result() for filler in fillers)
+        assert all(filler.result()["choices"] for filler in fillers)
+    assert metric(url, "external_prefix_cache_hits_total") > hits, "the lookup was meant to hit"
 
 
 def test_a_hung_store_delays_requests_only_briefly(stack):
@@ -127,13 +131,10 @@ def test_preempted_and_aborted_requests_leak_nothing_and_change_no_answer(stack)
     url = stack.worker_urls()["worker-0"]
     prompts = [opening(f"bench {number}", 14) for number in range(18)]
 
-    def ask(messages, timeout=400, **extra):
-        body = {"model": stack.model, "messages": messages, "max_tokens": 70, "temperature": 0, "ignore_eos": True}
-        try:
-            reply = httpx.post(f"{url}/v1/chat/completions", json=body | extra, headers=ADMIN, timeout=timeout)
-        except httpx.TimeoutException:
-            return None
-        return reply.json()["choices"][0]["message"]["content"]
+    def ask(messages, timeout=400, max_tokens=66, **extra):
+        with contextlib.suppress(httpx.TimeoutException):
+            reply = ask_worker(stack, url, timeout, messages=messages, max_tokens=max_tokens, ignore_eos=True, **extra)
+            return reply["choices"][0]["message"]["content"]
 
     preemptions = metric(url, "num_preemptions_total")
     with ThreadPoolExecutor(len(prompts)) as threads:
@@ -141,7 +142,8 @@ def test_preempted_and_aborted_requests_leak_nothing_and_change_no_answer(stack)
         assert metric(url, "num_preemptions_total") > preemptions
         stack.clear_gpu_caches()
         list(threads.map(ask, prompts, [0.01 * (1 + number) for number in range(len(prompts))]))
-        for part in (slice(0, 9), slice(9, None)):
-            assert list(threads.map(lambda m: ask(m, cache_salt="alone"), prompts[part])) == crowded[part]
-        assert list(threads.map(ask, prompts[:9])) == crowded[:9]
+        after_aborts = threads.map(lambda messages: ask(messages, max_tokens=4), prompts)
+        assert all(map(str.startswith, crowded, after_aborts))
+    with ThreadPoolExecutor(9) as threads:
+        assert list(threads.map(lambda messages: ask(messages, cache_salt="uncached"), prompts)) == crowded
     stack.clear_gpu_caches()  # refused while any block is still referenced

@@ -1,5 +1,6 @@
 """`kvlane up` as a user starts it, with handles on its processes."""
 
+import contextlib
 import mmap
 import os
 import re
@@ -107,11 +108,12 @@ class RealStack:
 
     def pools_mapped(self):
         """For each process that maps a pool, the pool's inode."""
-        maps = {
-            p.pid: Path(f"/proc/{p.pid}/maps").read_text() for p in self.descendants() if "store" not in p.cmdline()
-        }
-        lines = [(pid, line) for pid, text in maps.items() for line in text.splitlines()]
-        return {pid: line.split()[4] for pid, line in lines if "memfd:kvlane-pool" in line}
+        pools = {}
+        for process in self.descendants():
+            with contextlib.suppress(OSError):  # it has just ended
+                lines = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
+                pools |= {process.pid: line.split()[4] for line in lines if "memfd:kvlane-pool" in line}
+        return pools
 
     def restart_store(self):
         old = self.pools_mapped()

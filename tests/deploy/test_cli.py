@@ -1,0 +1,50 @@
+"""Bad input gets one clear message, before anything has been started."""
+
+import os
+import socket
+import subprocess
+
+import pytest
+
+from support.processes import KVLANE
+
+WORKER = ["--worker", "http://127.0.0.1:9"]
+
+
+def refusal(*arguments, tmp_path):
+    environment = os.environ | {"TMPDIR": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    result = subprocess.run([*KVLANE, *arguments], capture_output=True, text=True, timeout=60, env=environment)
+    assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr
+    assert not list(tmp_path.iterdir())
+    return result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["up", "nobody/no-such-model"], "could not be found"),
+        (["up", "./no/such/folder"], "or a folder"),
+        (["up", "--dram", "900TB"], "Lower --dram"),
+        (["up", "--dram", "much"], "must be a size"),
+        (["up", "one", "two"], "Give one model"),
+        (["up", ".", "--host", "0.0.0.0"], "Set --api-key"),
+        (["up", ".", "--", "--port", "1"], "Remove --port"),
+        (["router"], "--worker http://"),
+        (["router", "--port=0", "--worker", "localhost:8001"], "Write it as http://HOST:PORT"),
+        (["router", "--port=0", *WORKER, *WORKER], "already a worker"),
+        (["router", "--port=0", *WORKER, "--policy", "best"], "round-robin"),
+        (["router", "--port=0", *WORKER, "--host", "0.0.0.0"], "Set --api-key"),
+        (["router", "--port=0", *WORKER, "--api-key", ""], "KEY or TENANT:KEY"),
+        (["router", "--port=0", *WORKER, "--api-key", "a:k", "--api-key", "b:k"], "another tenant"),
+        (["router", "--port=0", *WORKER, "--ssl-certfile", "missing.pem"], "PEM certificate"),
+    ],
+)
+def test_bad_arguments(arguments, message, tmp_path):
+    assert message in refusal(*arguments, tmp_path=tmp_path)
+
+
+@pytest.mark.parametrize("command", [["up", "."], ["router", *WORKER]])
+def test_port_in_use(command, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"Port {port} is in use" in refusal(*command, f"--port={port}", tmp_path=tmp_path)
