@@ -25,6 +25,7 @@ def agent_bodies(api: str, size: int, markers: bool, stream: bool, seed: int) ->
 
     while (missing := size - len(body(results))) > 600:
         results += [_text(chance, min(missing // 2, chance.randint(200, 5000))) for _ in range(1 + missing // 8000)]
+    task += _text(chance, max(0, missing - 50))
     added = [_text(chance, size // 200) for _ in range(TURNS if size > 5000 else 2)]
     turns = [body(results + added[:count]).partition(CONVERSATION_ID.encode()) for count in range(len(added))]
 

@@ -24,12 +24,11 @@ class ApiError(Exception):
         self.retry_after_s = retry_after_s
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Api:
     name: str
     turns_field: str
-    system_field: str = ""
-    output_limit_fields: tuple[str, ...] = ("max_tokens",)
+    system_field: str = "system"
     first_token_mark: bytes = b"data:"
     end_mark: bytes = b"[DONE]"
     ping: bytes = b": ping\n\n"
@@ -56,13 +55,12 @@ class Api:
         return {"error": {"message": str(error), "type": kind, "param": None, "code": None}}
 
 
-CHAT = Api("chat", "messages", output_limit_fields=("max_completion_tokens", "max_tokens"))
+CHAT = Api("chat", "messages")
 COMPLETIONS = Api("completions", "prompt")
 RESPONSES = Api(
     "responses",
     "input",
     "instructions",
-    ("max_output_tokens",),
     first_token_mark=b".delta",  # its opening events come before the prefill
     end_mark=b'"usage":{',
 )

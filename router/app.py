@@ -55,6 +55,7 @@ class Router:
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # two for each stream
         gc.freeze()
+        gc.set_threshold(100_000)  # requests leave few cycles, and each full collection walks the large tables
         try:
             members = [self._membership.add(spec) for spec in settings.workers]
         except ApiError as error:

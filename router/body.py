@@ -1,14 +1,16 @@
 """Reads a request's body, and makes the worker's: the client's own bytes, with kvlane's fields added."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+from msgspec import Raw, Struct
 from msgspec.json import encode
 
 from ..proto.receipts import TICKET_FIELD
-from .apis import COMPLETIONS, RESPONSES, Api, ApiError
-from .flatten import Flattener
+from .apis import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Api, ApiError
+from .canonical import ABSENT, Canonical, MessagesTurn, Part, Text, Tools, plain_text
 from .prompt import Prompt
 from .tenants import Tenant
 
@@ -17,8 +19,32 @@ MAX_VALUES = 2_000_000
 # These can replace the prompt, or falsify the usage, so only the router sets them.
 TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
 
-_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
-_split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+class Envelope(Struct, gc=False):
+    """The top-level fields that matter whatever the prompt's shape."""
+
+    model: str | None = None
+    cache_salt: str | msgspec.UnsetType | None = msgspec.UNSET
+    stream: Any = None
+    max_tokens: Any = None
+    max_completion_tokens: Any = None
+    max_output_tokens: Any = None
+    previous_response_id: Any = None
+    kv_transfer_params: Raw = ABSENT
+    ec_transfer_params: Raw = ABSENT
+    vllm_xargs: dict[str, Raw] | None = None
+    prompt_embeds: Raw = ABSENT
+
+
+def _decoder(api: Api, turns: Any, tools: Any) -> Any:
+    fields = [("turns", turns, ABSENT), ("system", Raw, ABSENT), ("tools", tools, None)]
+    names = {"turns": api.turns_field, "system": api.system_field}
+    return msgspec.json.Decoder(msgspec.defstruct(api.name, fields, bases=(Envelope,), rename=names, gc=False)).decode
+
+
+_TURN_TYPES = {CHAT: list[Part], RESPONSES: list[Part] | str, MESSAGES: list[MessagesTurn], COMPLETIONS: Raw}
+_DECODERS = {api: (_decoder(api, turns, Tools | None), _decoder(api, Raw, Raw)) for api, turns in _TURN_TYPES.items()}
+_split_object = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 @dataclass(slots=True)
@@ -34,60 +60,82 @@ def read_body(api: Api, raw: bytes, tenant: Tenant, ticket: str | None) -> Body:
     if len(raw) > MAX_VALUES and sum(map(raw.count, (b",", b"[", b"{"))) > MAX_VALUES:
         raise ApiError(413, f"The body has more than {MAX_VALUES:,} commas and brackets. Send a smaller request.")
     try:
-        return _read(api, raw, _decode_object(raw), tenant, ticket)
+        return _read(api, raw, tenant, ticket)
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise ApiError(400, f"The body must be one JSON object in UTF-8: {error}") from None
+        raise ApiError(400, f"The body is not a valid request (one JSON object, in UTF-8): {error}") from None
     except RecursionError:
         raise ApiError(400, "The body's JSON is nested too deeply.") from None
 
 
-def _read(api: Api, raw: bytes, fields: dict[str, Any], tenant: Tenant, ticket: str | None) -> Body:
-    model, own_salt = _optional_text(fields, "model"), _optional_text(fields, "cache_salt")
-    turns = fields.get(api.turns_field)
-    if api is RESPONSES and fields.get("previous_response_id"):
+def _read(api: Api, raw: bytes, tenant: Tenant, ticket: str | None) -> Body:
+    fields, text, may_have_media_ids = _decode(api, raw)
+    if fields.previous_response_id and api is RESPONSES:
         raise ApiError(400, "previous_response_id is not supported. Send the whole conversation in `input`.")
-    if not isinstance(turns, list | str) and not fields.get("prompt_embeds"):
-        raise ApiError(400, f"The field `{api.turns_field}` is missing, or is neither a list nor a string.")
-    flattener = Flattener()
-    if api is COMPLETIONS:
-        text, opening_size = flattener.completion(turns)
-    else:
-        system = fields.get(api.system_field) if api.system_field else None
-        text, opening_size = flattener.conversation(fields.get("tools"), system, turns)
+    if fields.turns is ABSENT and not fields.prompt_embeds:
+        raise ApiError(400, f"The field `{api.turns_field}` is missing.")
 
+    own_salt = fields.cache_salt or None
     salt = tenant.salt(own_salt)
-    changes: dict[str, Any] = {name: None for name in TRANSFER_FIELDS if name in fields}
-    if isinstance(extras := fields.get("vllm_xargs"), dict) and not extras.keys().isdisjoint(TRANSFER_FIELDS):
-        changes["vllm_xargs"] = {name: value for name, value in extras.items() if name not in TRANSFER_FIELDS}
+    added: dict[str, Any] = {}
+    replaced: dict[str, Any] = {}  # None removes a field
+    if fields.kv_transfer_params or fields.ec_transfer_params:
+        replaced |= dict.fromkeys(TRANSFER_FIELDS)
+    if (extras := fields.vllm_xargs) and not extras.keys().isdisjoint(TRANSFER_FIELDS):
+        replaced["vllm_xargs"] = {name: value for name, value in extras.items() if name not in TRANSFER_FIELDS}
     if ticket:
-        changes["kv_transfer_params"] = {TICKET_FIELD: ticket}
-    if salt != own_salt:
-        changes["cache_salt"] = salt
-        # vLLM takes a media part's uuid in place of its contents, and does not salt it.
-        for part in flattener.media_with_ids:
-            part["uuid"] = tenant.salt(part["uuid"])
-        if flattener.media_with_ids:
-            changes |= {name: fields[name] for name in (api.turns_field, api.system_field) if name in fields}
+        added["kv_transfer_params"] = {TICKET_FIELD: ticket}
+    if salt and salt != own_salt:
+        (added if fields.cache_salt is msgspec.UNSET else replaced)["cache_salt"] = salt
+        if may_have_media_ids:
+            replaced |= _with_scoped_media_ids(api, raw, tenant)
 
-    limit = next(filter(None, map(fields.get, api.output_limit_fields)), None)
-    prompt = Prompt(encode((model, salt)), text, opening_size)
-    streams = fields.get("stream") is True
+    limit = fields.max_completion_tokens or fields.max_tokens or fields.max_output_tokens
     return Body(
-        model, prompt, streams, limit if type(limit) is int and limit > 0 else None, _changed(raw, fields, changes)
+        fields.model,
+        Prompt(encode((fields.model, salt)), *text),
+        fields.stream is True,
+        limit if type(limit) is int and limit > 0 else None,
+        _changed(raw, added, replaced),
     )
 
 
-def _optional_text(fields: dict[str, Any], name: str) -> str | None:
-    value = fields.get(name)
-    if value is not None and not isinstance(value, str):
-        raise ApiError(400, f"The field `{name}` must be a string.")
-    return value
+def _decode(api: Api, raw: bytes) -> tuple[Any, Text, bool]:
+    """The top-level fields, the prompt's text, and whether it may have a media part with a uuid."""
+    typed, opaque = _DECODERS[api]
+    try:
+        fields, canonical = typed(raw), Canonical()
+        if api is COMPLETIONS or fields.turns is ABSENT:
+            return fields, plain_text(fields.turns), False
+        return fields, canonical.conversation(fields.tools, fields.system, fields.turns), canonical.has_media_ids
+    except msgspec.ValidationError:  # a shape that the worker may know, or else will refuse in its own words
+        fields = opaque(raw)
+        text = encode([part or None for part in (fields.tools, fields.system, fields.turns)])
+        return fields, (memoryview(text), len(text)), True
 
 
-def _changed(raw: bytes, fields: dict[str, Any], changes: dict[str, Any]) -> list[bytes | memoryview]:
-    """A change to None removes the field. Fields that do not change keep their bytes."""
-    if not changes:
-        return [raw]
-    if fields.keys().isdisjoint(changes):
-        return [memoryview(raw)[: raw.rindex(b"}")], b"," + encode(changes)[1:]]
-    return [encode({name: value for name, value in (_split_object(raw) | changes).items() if value is not None})]
+def _with_scoped_media_ids(api: Api, raw: bytes, tenant: Tenant) -> dict[str, Any]:
+    """vLLM takes a media part's uuid in place of its contents, and does not salt it."""
+    fields = msgspec.json.decode(raw)
+    changed = {}
+    for name in (api.turns_field, api.system_field):
+        for part in _parts_in(fields.get(name)):
+            if part.get("uuid") is not None:
+                part["uuid"] = tenant.salt(f"media {part['uuid']}")
+                changed[name] = fields[name]
+    return changed
+
+
+def _parts_in(content: Any) -> Iterator[dict[str, Any]]:
+    for part in content if isinstance(content, list) else [content]:
+        if isinstance(part, dict):
+            yield part
+            yield from _parts_in(part.get("content"))
+            yield from _parts_in(part.get("output"))
+
+
+def _changed(raw: bytes, added: dict[str, Any], replaced: dict[str, Any]) -> list[bytes | memoryview]:
+    """Fields that do not change keep their bytes."""
+    if replaced:
+        fields = _split_object(raw) | replaced | added
+        return [encode({name: value for name, value in fields.items() if value is not None})]
+    return [memoryview(raw)[: raw.rindex(b"}")], b"," + encode(added)[1:]] if added else [raw]

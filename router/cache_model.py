@@ -72,7 +72,10 @@ class CacheModel:
         self._evict()
 
     def held_less_than_expected(self) -> None:
-        self._capacity = CORRECTION * min(self._capacity, self._idle_tokens + self.running_tokens)
+        # A chat template that rewrites history causes misses too, so the evidence is believed only so far.
+        least = (self.reported_tokens or ASSUMED_TOKENS / 16) / 8
+        if (filled := self._idle_tokens + self.running_tokens) > least:
+            self._capacity = max(least, CORRECTION * min(self._capacity, filled))
 
     def held_more_than_expected(self) -> None:
         self._capacity = min(self._capacity / CORRECTION**2, self.reported_tokens or ASSUMED_TOKENS * 100)

@@ -70,6 +70,11 @@ class Cost(Struct):
     total_s: float
 
 
+def least_possible_s(need: Need, usual: Worker) -> float:
+    """What no other worker can go under: decoding alone, at the model's ordinary speed or better."""
+    return need.output_tokens * usual.rates.seconds["step"] * min(1.0, usual.slowness)
+
+
 def cost_of(need: Need, worker: Worker) -> Cost:
     seconds, slowness, lineage = worker.rates.seconds, worker.slowness, need.lineage
     block_size = worker.profile.block_size

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
-from xxhash import xxh3_64_intdigest
-
 from .apis import ApiError
 from .costs import Need
 from .fair_queue import FairQueue
@@ -60,12 +58,7 @@ class Dispatcher:
         tokens = prompt.size * rates.tokens_per_byte
         if last := lineage.last:  # the shared part has been counted by a worker
             tokens += lineage.known_size * (last.tokens / (last.size or 1) - rates.tokens_per_byte)
-        if job.session is not None:
-            home_key = job.session
-        elif lineage.is_hot and lineage.known_size >= prompt.opening_size:
-            home_key = xxh3_64_intdigest(b"", prompt.end)  # even the opening is shared, as with few-shot examples
-        else:
-            home_key = prompt.opening
+        home_key = job.session or (prompt.end if lineage.shares_opening else prompt.opening)
         output_tokens = round(min(rates.output_tokens.value, job.output_limit or math.inf))
         waited_s = now - job.submitted_at if job.submitted_at else 0.0
         need = Need(prompt, lineage, group, home_key, max(1, round(tokens)), output_tokens, job.avoid, waited_s, now)

@@ -51,6 +51,7 @@ class Lineage:
     last: Visit | None  # the latest prompt to share that much
     parent: Visit | None
     is_hot: bool
+    shares_opening: bool  # with many other conversations, as when it holds few-shot examples
     leader: Prefill | None  # still computing the shared part
 
 
@@ -59,7 +60,7 @@ class History:
         self._links = Recent[int, Visit](200_000)
         self._ends = Recent[int, Visit](50_000)
         self._endings = Recent[int, tuple[int, ...]](30_000)
-        self._forks = Recent[int, int](10_000)
+        self._forks = Recent[int, tuple[int, int]](30_000)  # link or opening -> count, and size of the last
 
     def recognise(self, prompt: Prompt, now: float) -> Lineage:
         depth = depth_in(self._links, prompt.links)
@@ -73,19 +74,27 @@ class History:
         leader = last and last.prefill
         if leader and not (leader.is_pending(now) and known_size > leader.known_size):
             leader = None
-        forks = parent.children if parent else self._forks.get(link) or 0
-        return Lineage(depth, known_size, last, parent, forks >= HOT_FORKS and not leader, leader)
+        is_hot = (parent.children if parent else self._forks_of(link)[0]) >= HOT_FORKS and not leader
+        return Lineage(depth, known_size, last, parent, is_hot, self._forks_of(prompt.opening)[0] >= HOT_FORKS, leader)
 
     def record(self, prompt: Prompt, lineage: Lineage, visit: Visit) -> None:
         if lineage.parent:
             lineage.parent.children += prompt.size > lineage.parent.size
-        elif lineage.last and prompt.size <= lineage.last.size:
-            # A conversation that rewrites its last lines on each turn looks like forks too, but it grows.
-            link = prompt.links[lineage.depth]
-            self._forks.put((link,), (self._forks.get(link) or 0) + 1)
+        else:
+            self._count_fork(prompt.opening, prompt.size, 0)
+            if lineage.last:
+                self._count_fork(prompt.links[lineage.depth], prompt.size, lineage.last.size)
         self._links.put(prompt.links, visit)
         self._ends.put((prompt.end,), visit)
         endings = self._endings.get(prompt.links[-1]) or ()
         if prompt.size not in endings:
             endings = (*endings[1 - MAX_ENDINGS_PER_LINK :], prompt.size)
         self._endings.put(prompt.links[-1:], endings)
+
+    def _forks_of(self, key: int, first_size: int = 0) -> tuple[int, int]:
+        return self._forks.get(key) or (0, first_size)
+
+    def _count_fork(self, key: int, size: int, first_size: int) -> None:
+        # A conversation that rewrites its last lines on each turn looks like forks too, but it grows.
+        count, last_size = self._forks_of(key, first_size)
+        self._forks.put((key,), (count + (size <= last_size), size))

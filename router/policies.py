@@ -1,10 +1,10 @@
 """The rules that choose a worker. Each is a function of the request's `Need`, and changes nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from .costs import Cost, Need, cost_of
+from .costs import Cost, Need, cost_of, least_possible_s
 from .fleet import Worker
 
 RING_CHOICES = 4
@@ -19,40 +19,60 @@ MARGIN_SHARE = 0.25
 class Choice:
     worker: Worker
     reason: str
-    costs: dict[Worker, Cost]  # of each candidate
+    costs: dict[Worker, Cost]  # of each worker that was weighed
 
 
 Policy = Callable[[Need], Choice]
 
 
 def by_cost(need: Need) -> Choice:
-    """Keeps a request with its conversation, or else at its home on the ring, unless another is clearly cheaper."""
-    walk = need.group.walk(need.home_key, need.avoid)
-    first_choices = list(islice(walk, RING_CHOICES))
-    candidates = list(filter(need.is_within_bound, first_choices))
-    if not candidates or all(map(need.overflow_tokens, candidates)):
-        roomy = (w for w in islice(walk, MAX_RING_STEPS) if need.is_within_bound(w) and not need.overflow_tokens(w))
-        candidates += islice(roomy, 1)
-    usual, reason = candidates[0] if candidates else _lightest(need), "home"
-    if usual is not first_choices[0]:
-        reason = "load-bound"
-
-    lineage = need.lineage
-    if (last := lineage.last) and (holder := last.worker).is_up and holder not in need.avoid:
-        is_own = not lineage.is_hot and (lineage.parent or lineage.known_size > need.prompt.opening_size)
-        # One turn follows another, so a conversation alone on its prefix cannot pile up, and needs no bound.
-        is_alone = (last.end if lineage.parent else need.prompt.links[lineage.depth]) not in holder.cache.running
-        if need.group in holder.groups and ((is_own and is_alone) or need.is_within_bound(holder)):
-            candidates.append(holder)
-            if is_own:
-                usual, reason = holder, "conversation"
-
-    costs = {worker: cost_of(need, worker) for worker in dict.fromkeys((usual, *candidates))}
-    cheapest = min(costs, key=lambda worker: costs[worker].total_s)
-    stay, move = costs[usual], costs[cheapest]
-    if stay.total_s - move.total_s <= (MARGIN_S + MARGIN_SHARE * stay.total_s if stay.fits else 0):
+    """Keeps a request on its usual worker unless another is clearly cheaper."""
+    holder = _holder(need)
+    usual, reason = _usual(need, holder)
+    stay = cost_of(need, usual)
+    margin = MARGIN_S + MARGIN_SHARE * stay.total_s if stay.fits else 0
+    costs = {usual: stay}
+    if stay.total_s - least_possible_s(need, usual) <= margin:
         return Choice(usual, reason, costs)
-    return Choice(cheapest, "prefix" if move.gpu_tokens > stay.gpu_tokens else "load", costs)
+
+    others = list(islice(_within_bound(need), RING_CHOICES))
+    if all(map(need.overflow_tokens, others)):
+        others += islice((worker for worker in _within_bound(need) if not need.overflow_tokens(worker)), 1)
+    if holder and need.is_within_bound(holder):
+        others.append(holder)
+    costs |= {worker: cost_of(need, worker) for worker in others if worker is not usual}
+    cheapest = min(costs, key=lambda worker: costs[worker].total_s)
+    if stay.total_s - costs[cheapest].total_s <= margin:
+        return Choice(usual, reason, costs)
+    return Choice(cheapest, "prefix" if costs[cheapest].gpu_tokens > stay.gpu_tokens else "load", costs)
+
+
+def _holder(need: Need) -> Worker | None:
+    """The worker that last served the longest known prefix, if it can take this request."""
+    last = need.lineage.last
+    if last and last.worker.is_up and last.worker not in need.avoid and need.group in last.worker.groups:
+        return last.worker
+    return None
+
+
+def _usual(need: Need, holder: Worker | None) -> tuple[Worker, str]:
+    lineage, prompt = need.lineage, need.prompt
+    if holder and not lineage.is_hot and (lineage.parent or lineage.known_size > prompt.opening_size):
+        # One turn follows another, so a conversation alone on its prefix cannot pile up, and needs no bound.
+        is_alone = (lineage.parent.end if lineage.parent else prompt.links[lineage.depth]) not in holder.cache.running
+        if is_alone or need.is_within_bound(holder):
+            return holder, "conversation"
+    is_being_prefilled = lineage.leader and lineage.leader.ends_at > need.now + MARGIN_S
+    if holder and is_being_prefilled and 2 * lineage.known_size > prompt.size and need.is_within_bound(holder):
+        return holder, "prefix"
+    home = next(need.group.walk(need.home_key, need.avoid))
+    if need.is_within_bound(home):
+        return home, "home"
+    return next(_within_bound(need), None) or _lightest(need), "load-bound"
+
+
+def _within_bound(need: Need) -> Iterator[Worker]:
+    return filter(need.is_within_bound, islice(need.group.walk(need.home_key, need.avoid), MAX_RING_STEPS))
 
 
 def by_hash(need: Need) -> Choice:

@@ -21,17 +21,17 @@ _PIECES = [slice(start, end) for start, end in pairwise(CUTS)]
 class Prompt:
     __slots__ = ("_text", "end", "links", "opening", "opening_size", "size")
 
-    def __init__(self, scope: bytes, text: bytes, opening_size: int) -> None:
+    def __init__(self, scope: bytes, text: memoryview, opening_size: int) -> None:
         """`scope` is what keeps caches apart: model and salt. The opening is the part that names the conversation."""
-        self._text = view = memoryview(text)
+        self._text = text
         self.size = len(text)
         link = xxh3_64_intdigest(scope)
         self.links = [link]
         for piece in _PIECES[: bisect_right(CUTS, self.size) - 1]:
-            self.links.append(link := xxh3_64_intdigest(view[piece], link))
+            self.links.append(link := xxh3_64_intdigest(text[piece], link))
         self.end = self.hash_through(self.size)
         self.opening_size = min(opening_size, self.size)
-        self.opening = self.hash_through(self.opening_size)
+        self.opening = self.end if opening_size >= self.size else self.hash_through(opening_size)
 
     def hash_through(self, size: int) -> int:
         """The `end` of the prompt that consists of this one's first `size` bytes."""

@@ -1,6 +1,7 @@
 """What /stats, /metrics and /explain say."""
 
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from msgspec import structs
@@ -8,10 +9,10 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from .costs import Need
+from .costs import Need, cost_of
 from .ledger import Totals
 from .membership import Member
-from .policies import Choice
+from .policies import RING_CHOICES, Choice
 
 
 def worker_report(member: Member) -> dict[str, Any]:
@@ -34,15 +35,17 @@ def sum_of(totals: Mapping[str, Totals]) -> Totals:
 
 
 def explanation(need: Need, choice: Choice) -> dict[str, Any]:
+    ring = list(islice(need.group.walk(need.home_key, ()), RING_CHOICES))
+    costs = choice.costs | {worker: cost_of(need, worker) for worker in ring}
     return {
         "worker": choice.worker.name,
         "reason": choice.reason,
-        "home": next(need.group.walk(need.home_key, ())).name,
+        "home": ring[0].name,
         "prompt_tokens": need.tokens,
         "output_tokens": need.output_tokens,
         "continues_conversation": need.lineage.parent is not None,
         "hot_prefix": need.lineage.is_hot,
-        "candidates": [{"worker": worker.name} | structs.asdict(cost) for worker, cost in choice.costs.items()],
+        "candidates": [{"worker": worker.name} | structs.asdict(cost) for worker, cost in costs.items()],
     }
 
 

@@ -27,7 +27,8 @@ def start_router(tmp_path):
     started = []
 
     def start(workers, **settings):
-        started.append(RouterProcess(tmp_path / f"router-{len(started)}.log", workers, **settings))
+        urls = [worker.url for worker in workers]
+        started.append(RouterProcess(tmp_path / f"router-{len(started)}.log", urls, **settings))
         return started[-1]
 
     yield start

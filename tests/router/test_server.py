@@ -26,7 +26,7 @@ def test_malformed_bodies_get_a_400_that_names_the_cause(router, workers, path):
         (b"", "JSON"),
         (b"[]", "object"),
         (b'{"model": "\xff"}', "UTF-8"),
-        (b'{"model": 3}', "`model` must be a string"),
+        (b'{"model": 3}', "$.model"),
         (b'{"model": "mock"}', "is missing"),
     ]:
         response = router.http.post(path, content=body)

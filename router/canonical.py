@@ -1,0 +1,141 @@
+"""Rewrites a request's tools, system prompt and turns as one byte string, in the order that models read them.
+
+The string is only hashed, never sent. Forms that give the same tokens give the same bytes: cache markers are left out,
+and a list of one text block becomes a string. Long text stays `Raw`, a slice of the body that is neither unescaped nor
+decoded, which is most of the router's speed.
+"""
+
+import contextlib
+from array import array
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.json import encode
+from xxhash import xxh3_64_hexdigest
+
+from .prompt import MIN_PIECE_BYTES
+
+ABSENT = Raw()
+MEDIA_STAND_IN_BYTES = 4096  # about the tokens of one image, whatever the size of its encoding
+BILLING_LINE = b'"x-anthropic-billing-header'  # changes between turns; vLLM leaves it out of the prompt
+LIST = ord("[")
+
+Text = tuple[memoryview, int]  # and the size of its opening
+
+
+class Part(Struct, omit_defaults=True, gc=False):
+    """A message, block or item of any API. Fields that are not listed do not count, and markers are among them."""
+
+    role: str | None = None
+    name: Raw = ABSENT
+    reasoning: Raw = ABSENT
+    reasoning_content: Raw = ABSENT
+    thinking: Raw = ABSENT
+    tool_calls: Raw = ABSENT
+    arguments: Raw = ABSENT
+    input: Raw = ABSENT
+    source: Raw = ABSENT
+    image_url: Raw = ABSENT
+    input_audio: Raw = ABSENT
+    video_url: Raw = ABSENT
+    uuid: Raw = ABSENT
+    text: Raw = ABSENT
+    output: Raw = ABSENT
+    content: Raw = ABSENT
+
+
+class MessagesTurn(Struct, gc=False):
+    """Nearly all of a Messages body is inside lists of blocks, so they are split in the same pass as the body."""
+
+    role: str | None = None
+    content: list[Part] | str | None = None
+
+
+Tools = list[dict[str, Raw]]
+
+_split_parts = msgspec.json.Decoder(list[Part]).decode
+
+
+class Canonical:
+    """Raises msgspec.ValidationError on a shape that it does not know."""
+
+    __slots__ = ("has_media_ids",)
+
+    def __init__(self) -> None:
+        self.has_media_ids = False
+
+    def conversation(self, tools: Tools | None, system: Raw, turns: list[Part] | list[MessagesTurn] | str) -> Text:
+        """The opening is all that comes before the model's first answer."""
+        for tool in tools or ():
+            tool.pop("cache_control", None)
+        if isinstance(turns, str):
+            turns = [Part("user", content=Raw(encode(turns)))]
+        if turns and isinstance(turns[0], MessagesTurn):
+            self._tidy_messages(turns)
+        else:
+            self._tidy(turns)
+        start = (tools, self._system(system))
+        whole, first_answer = _unclosed(encode((start, turns))), _first_answer(turns)
+        if first_answer == len(turns):
+            return whole, len(whole)
+        return whole, len(_unclosed(encode((start, turns[:first_answer]))))
+
+    def _system(self, system: Raw) -> Any:
+        if not system or memoryview(system)[0] != LIST:
+            return system or None
+        blocks = [
+            block for block in _split_parts(system) if memoryview(block.text)[: len(BILLING_LINE)] != BILLING_LINE
+        ]
+        return self._tidy_blocks(blocks)
+
+    def _tidy_messages(self, turns: list[Any]) -> None:
+        for turn in turns:
+            if type(blocks := turn.content) is list and (content := self._tidy_blocks(blocks)) is not blocks:
+                turn.content = msgspec.json.decode(content)  # as a plain string was
+
+    def _tidy_blocks(self, blocks: list[Part]) -> Any:
+        self._tidy(blocks)
+        return blocks[0].text if len(blocks) == 1 and blocks[0].text else blocks
+
+    def _tidy(self, parts: list[Any]) -> None:
+        for part in parts:
+            if content := part.content:
+                if memoryview(content)[0] == LIST:
+                    part.content = self._tidy_blocks(_split_parts(content))
+            elif media := part.source or part.image_url or part.input_audio or part.video_url:
+                part.source = part.image_url = part.input_audio = part.video_url = ABSENT
+                part.content = xxh3_64_hexdigest(media) * (MEDIA_STAND_IN_BYTES // 16)
+            if (output := part.output) and memoryview(output)[0] == LIST:
+                part.output = self._tidy_blocks(_split_parts(output))
+            if part.uuid:
+                self.has_media_ids = True
+
+
+def plain_text(prompt: Raw) -> Text:
+    """With no turns to go by, the first piece stands for the opening. A batch goes by its first prompt."""
+    text = memoryview(prompt)
+    if text[:1] == b"[":
+        items = msgspec.json.decode(prompt)
+        if items and not isinstance(items[0], int):
+            return plain_text(Raw(encode(items[0])))
+        with contextlib.suppress(TypeError, OverflowError):
+            return memoryview(array("I", items).tobytes()), MIN_PIECE_BYTES
+    return _unclosed(text), MIN_PIECE_BYTES
+
+
+def _unclosed(json: bytes | memoryview) -> memoryview:
+    """Without its closing quote and brackets, it is the start of whatever a later turn makes of it."""
+    view = memoryview(json)
+    end = bytes(view[-16:])
+    return view[: len(view) - len(end) + len(end.rstrip(b'"]}'))]
+
+
+def _first_answer(turns: list[Part] | list[MessagesTurn]) -> int:
+    user_has_spoken = False
+    for index, turn in enumerate(turns):
+        if turn.role == "user":
+            user_has_spoken = True
+        elif user_has_spoken and turn.role not in ("system", "developer"):
+            return index
+    return len(turns)
