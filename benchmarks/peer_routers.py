@@ -46,7 +46,7 @@ def free_port() -> int:
 
 def router_command(name: str, port: int, workers: list[str]) -> list[str]:
     if name == "kvlane":
-        kvlane = [sys.executable, "-m", "kvlane.deploy.cli", "router", f"--port={port}", "--api-key=benchmark"]
+        kvlane = [sys.executable, "-m", "kvlane.deploy.cli", "router", f"--port={port}"]
         return [*kvlane, *(f"--worker={url}" for url in workers)]
     if name not in PEERS:
         raise UserError(f"There is no peer {name!r}. Choose among: {', '.join(PEERS)}.")

@@ -22,7 +22,7 @@ CLIENTS = 16
 ROUNDS = 3
 START_TIMEOUT_S = 300
 REPLY_TIMEOUT_S = 60
-HEADERS = b"content-type: application/json\r\nauthorization: Bearer benchmark\r\nanthropic-version: 2023-06-01\r\n"
+HEADERS = b"content-type: application/json\r\nanthropic-version: 2023-06-01\r\n"
 PATHS = {api.name: path for path, api in API_BY_PATH.items()}
 
 

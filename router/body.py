@@ -1,7 +1,6 @@
 """Reads a request's body, and makes the worker's: the client's own bytes, with kvlane's fields added."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -47,8 +46,7 @@ _DECODERS = {api: (_decoder(api, turns, Tools | None), _decoder(api, Raw, Raw)) 
 _split_object = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
-@dataclass(slots=True)
-class Body:
+class Body(Struct):
     model: str | None
     prompt: Prompt
     streams: bool

@@ -16,6 +16,8 @@ Pieces = dict[int, float]  # link -> tokens, from the prompt's start to its end
 
 def depth_in(held: Container[int], links: Sequence[int]) -> int:
     """The index of the last link that is held, given that those before it are. Link 0 covers no text."""
+    if links[-1] in held:  # the usual case
+        return len(links) - 1
     return bisect_left(links, True, 1, key=lambda link: link not in held) - 1
 
 

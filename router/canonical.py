@@ -14,11 +14,10 @@ from msgspec import Raw, Struct
 from msgspec.json import encode
 from xxhash import xxh3_64_hexdigest
 
-from .prompt import MIN_PIECE_BYTES
-
 ABSENT = Raw()
 MEDIA_STAND_IN_BYTES = 4096  # about the tokens of one image, whatever the size of its encoding
 BILLING_LINE = b'"x-anthropic-billing-header'  # changes between turns; vLLM leaves it out of the prompt
+PLAIN_OPENING_BYTES = 128
 LIST = ord("[")
 
 Text = tuple[memoryview, int]  # and the size of its opening
@@ -113,15 +112,15 @@ class Canonical:
 
 
 def plain_text(prompt: Raw) -> Text:
-    """With no turns to go by, the first piece stands for the opening. A batch goes by its first prompt."""
+    """With no turns to go by, the first bytes stand for the opening. A batch goes by its first prompt."""
     text = memoryview(prompt)
     if text[:1] == b"[":
         items = msgspec.json.decode(prompt)
         if items and not isinstance(items[0], int):
             return plain_text(Raw(encode(items[0])))
         with contextlib.suppress(TypeError, OverflowError):
-            return memoryview(array("I", items).tobytes()), MIN_PIECE_BYTES
-    return _unclosed(text), MIN_PIECE_BYTES
+            return memoryview(array("I", items).tobytes()), PLAIN_OPENING_BYTES
+    return _unclosed(text), PLAIN_OPENING_BYTES
 
 
 def _unclosed(json: bytes | memoryview) -> memoryview:

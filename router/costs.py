@@ -1,7 +1,5 @@
 """What it would cost, in seconds, to send one request to one worker."""
 
-from dataclasses import dataclass
-
 from msgspec import Struct
 
 from .cache_model import CacheModel, depth_in
@@ -14,8 +12,7 @@ LOAD_BOUND = 1.2  # times the worker's fair share of context tokens
 ALWAYS_ROOM_FOR = 4  # requests of this size. In a quiet fleet any load at all is over a fair share.
 
 
-@dataclass(slots=True)
-class Need:
+class Need(Struct):
     """A request, and all that is known of it when a worker is chosen."""
 
     prompt: Prompt

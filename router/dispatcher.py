@@ -5,8 +5,9 @@ Past that point vLLM preempts requests and evicts the prefixes of the next turns
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import islice
+
+from msgspec import Struct
 
 from .apis import ApiError
 from .costs import Need
@@ -22,8 +23,7 @@ MAX_WAITING = 4096
 LOOK_AHEAD = 16  # waiting requests that are tried each time room appears
 
 
-@dataclass(slots=True, eq=False)
-class Job:
+class Job(Struct, eq=False):
     tenant: str
     model: str | None
     prompt: Prompt
@@ -32,8 +32,13 @@ class Job:
     output_limit: int | None = None
     avoid: tuple[Worker, ...] = ()
     submitted_at: float = 0.0
-    # Called once for a job that had to wait.
-    wake: Callable[[Placement | ApiError], None] = lambda outcome: None
+    outcome: Placement | ApiError | None = None  # of a wait in the queue
+    wake: Callable[[], object] | None = None  # called when there is one
+
+    def end_wait(self, outcome: Placement | ApiError) -> None:
+        self.outcome = outcome
+        if self.wake:
+            self.wake()
 
 
 class Dispatcher:
@@ -71,10 +76,10 @@ class Dispatcher:
             return False
 
     def submit(self, job: Job, now: float) -> Placement | None:
-        """None if the job has joined the queue; `job.wake` then gets the outcome, possibly before this returns."""
-        job.submitted_at = now
+        """None if the job has joined the queue; its `outcome` may be set before this returns."""
+        job.submitted_at, job.outcome = now, None
         need, choice = self.consider(job, now)
-        if self._has_room(choice) and job.model not in self._queues:
+        if job.model not in self._queues and self._has_room(choice):
             return self._place(job, need, choice)
         queue = self._queues.setdefault(job.model, FairQueue())
         queue.push(job, job.tenant, need.tokens)
@@ -119,7 +124,7 @@ class Dispatcher:
                     continue
                 if self._has_room(choice):
                     self.withdraw(job, served=True)
-                    job.wake(self._place(job, need, choice))
+                    job.end_wait(self._place(job, need, choice))
                 else:
                     self._awaited.add(choice.worker)
                     passed_over = LOOK_AHEAD if self._awaited.issuperset(need.group.up) else passed_over + 1
@@ -131,7 +136,7 @@ class Dispatcher:
 
     def _refuse(self, job: Job, error: ApiError) -> None:
         self.withdraw(job)
-        job.wake(error)
+        job.end_wait(error)
 
     def _overloaded(self) -> ApiError:
         delay = min(max(math.ceil(self._queue_timeout_s / 4), 1), 30)

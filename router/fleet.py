@@ -68,6 +68,10 @@ class Group:
         self.up = [worker for worker in self.workers if worker.is_up]
         self.weight_up = sum(worker.weight for worker in self.up)
 
+    def home(self, key: int, avoid: tuple[Worker, ...]) -> Worker:
+        worker = self.by_name[self.ring.home(key)]
+        return worker if worker.is_up and worker not in avoid else next(self.walk(key, avoid))
+
     def walk(self, key: int, avoid: tuple[Worker, ...]) -> Iterator[Worker]:
         for name in self.ring.walk(key):
             if (worker := self.by_name[name]).is_up and worker not in avoid:

@@ -8,7 +8,7 @@ further questions on one document should. After that the prefix is *hot*, like a
 every worker, and no longer draws new conversations to one.
 """
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from .cache_model import depth_in
 from .fleet import Worker
@@ -19,8 +19,7 @@ HOT_FORKS = 3
 MAX_ENDINGS_PER_LINK = 48
 
 
-@dataclass(slots=True)
-class Prefill:
+class Prefill(Struct):
     """A prefix being computed, which others may wait for instead of computing it too."""
 
     worker: Worker
@@ -33,8 +32,7 @@ class Prefill:
         return not self.is_done and (self.is_visible or now < self.ends_at)
 
 
-@dataclass(slots=True)
-class Visit:
+class Visit(Struct):
     worker: Worker
     end: int
     size: int
@@ -44,8 +42,7 @@ class Visit:
     children: int = 0
 
 
-@dataclass(slots=True)
-class Lineage:
+class Lineage(Struct):
     depth: int  # of the last link seen before
     known_size: int
     last: Visit | None  # the latest prompt to share that much
@@ -84,12 +81,12 @@ class History:
             self._count_fork(prompt.opening, prompt.size, 0)
             if lineage.last:
                 self._count_fork(prompt.links[lineage.depth], prompt.size, lineage.last.size)
-        self._links.put(prompt.links, visit)
-        self._ends.put((prompt.end,), visit)
+        self._links.put_all(prompt.links, visit)
+        self._ends.put(prompt.end, visit)
         endings = self._endings.get(prompt.links[-1]) or ()
         if prompt.size not in endings:
             endings = (*endings[1 - MAX_ENDINGS_PER_LINK :], prompt.size)
-        self._endings.put(prompt.links[-1:], endings)
+        self._endings.put(prompt.links[-1], endings)
 
     def _forks_of(self, key: int, first_size: int = 0) -> tuple[int, int]:
         return self._forks.get(key) or (0, first_size)
@@ -97,4 +94,4 @@ class History:
     def _count_fork(self, key: int, size: int, first_size: int) -> None:
         # A conversation that rewrites its last lines on each turn looks like forks too, but it grows.
         count, last_size = self._forks_of(key, first_size)
-        self._forks.put((key,), (count + (size <= last_size), size))
+        self._forks.put(key, (count + (size <= last_size), size))

@@ -22,10 +22,11 @@ class Placement:
         self.cost = cost = choice.costs[worker]
         self.sent_at = need.now
         self.first_token_at: float | None = None
-        self._queued_work = worker.queue_s(need.now) / (worker.rates.seconds["prefill"] * worker.slowness)
+        queue_s = worker.queue_s(need.now)
+        self._queued_work = queue_s / (worker.rates.seconds["prefill"] * worker.slowness)
         self._caches: tuple[CacheModel, ...] = (worker.cache, worker.pool) if worker.pool else (worker.cache,)
 
-        worker.prefill_ends_at = need.now + worker.queue_s(need.now) + cost.prefill_s
+        worker.prefill_ends_at = need.now + queue_s + cost.prefill_s
         worker.prefill_s += cost.prefill_s
         worker.add_load(1, need.tokens)
         need.group.placed += 1
@@ -53,7 +54,8 @@ class Placement:
         if usage:
             visit.tokens, visit.output_tokens = usage.prompt_tokens, usage.output_tokens
             self._correct_caches(usage)
-            self._learn(now, usage)
+            if self.worker.rates.wants_sample(now):
+                self._learn(now, usage)
         self.worker.add_load(-1, -need.tokens)
         pieces = self._pieces(visit.tokens, visit.output_tokens if usage else need.output_tokens)
         if succeeded or self.first_token_at is not None:

@@ -1,8 +1,9 @@
 """The rules that choose a worker. Each is a function of the request's `Need`, and changes nothing."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import islice
+
+from msgspec import Struct
 
 from .costs import Cost, Need, cost_of, least_possible_s
 from .fleet import Worker
@@ -15,8 +16,7 @@ MARGIN_S = 0.1
 MARGIN_SHARE = 0.25
 
 
-@dataclass(slots=True)
-class Choice:
+class Choice(Struct):
     worker: Worker
     reason: str
     costs: dict[Worker, Cost]  # of each worker that was weighed
@@ -65,7 +65,7 @@ def _usual(need: Need, holder: Worker | None) -> tuple[Worker, str]:
     is_being_prefilled = lineage.leader and lineage.leader.ends_at > need.now + MARGIN_S
     if holder and is_being_prefilled and 2 * lineage.known_size > prompt.size and need.is_within_bound(holder):
         return holder, "prefix"
-    home = next(need.group.walk(need.home_key, need.avoid))
+    home = need.group.home(need.home_key, need.avoid)
     if need.is_within_bound(home):
         return home, "home"
     return next(_within_bound(need), None) or _lightest(need), "load-bound"
@@ -76,7 +76,7 @@ def _within_bound(need: Need) -> Iterator[Worker]:
 
 
 def by_hash(need: Need) -> Choice:
-    return _only(next(need.group.walk(need.home_key, need.avoid)), "home", need)
+    return _only(need.group.home(need.home_key, need.avoid), "home", need)
 
 
 def by_load(need: Need) -> Choice:

@@ -1,7 +1,7 @@
 """A prompt as the router sees it: one byte string, and a chain of hashes along it.
 
 The next turn of a conversation extends the string, so it shares the chain's start. Pieces grow with their position:
-the chain stays short (about 70 links for 500 kB), and a match is never off by more than a tenth of its length.
+the chain stays short (about 65 links for 500 kB), and a match is never off by more than a tenth of its length.
 """
 
 from bisect import bisect_right
@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from xxhash import xxh3_64_intdigest
 
-MIN_PIECE_BYTES = 128
+MIN_PIECE_BYTES = 256
 
 CUTS = [0]  # link i covers the first CUTS[i] bytes
 while CUTS[-1] < 1 << 40:

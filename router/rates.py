@@ -17,6 +17,7 @@ STARTING_SECONDS: dict[Rate, float] = {
 }
 ATTENTION_PARITY_TOKENS = 59_000  # the prompt length at which attention costs as much as the rest of prefill
 MIN_GAIN = 0.05
+SAMPLE_INTERVAL_S = 0.01
 MAX_DRIFT = 1e4
 
 
@@ -46,15 +47,20 @@ class Rates:
         self.duration_s = Average(2)
         self._prompt_tokens = Average(1)
         self._prompt_bytes = Average(4)
+        self.tokens_per_byte = 1 / 4
+        self._sampled_at = 0.0
 
-    @property
-    def tokens_per_byte(self) -> float:
-        return self._prompt_tokens.value / self._prompt_bytes.value
+    def wants_sample(self, now: float) -> bool:
+        """Under heavy traffic a part of the replies teaches as much as all of them."""
+        if wanted := self.timings < 1 / MIN_GAIN**2 or now - self._sampled_at > SAMPLE_INTERVAL_S:
+            self._sampled_at = now
+        return wanted
 
     def learn_size(self, size: int, tokens: int) -> None:
         if size >= 256:  # in a shorter prompt, the chat template outweighs the text
             self._prompt_tokens.add(min(tokens, 2 * size))
             self._prompt_bytes.add(size)
+            self.tokens_per_byte = self._prompt_tokens.value / self._prompt_bytes.value
 
     def learn_time(self, amounts: dict[Rate, float], observed_s: float) -> float:
         """Returns how many times longer it took than predicted."""

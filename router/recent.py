@@ -1,6 +1,6 @@
 """A bounded table that forgets what has not been written lately."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Generic, TypeVar
 
 K = TypeVar("K")
@@ -22,7 +22,12 @@ class Recent(Generic[K, V]):
         value = self._young.get(key)
         return self._old.get(key) if value is None else value
 
-    def put(self, keys: Iterable[K], value: V) -> None:
+    def put(self, key: K, value: V) -> None:
         if len(self._young) >= self._size:
             self._old, self._young = self._young, {}
+        self._young[key] = value
+
+    def put_all(self, keys: Sequence[K], value: V) -> None:
+        """The keys land in one generation, so they are forgotten together."""
+        self.put(keys[0], value)
         self._young.update(dict.fromkeys(keys, value))

@@ -62,7 +62,7 @@ class Relay:
         entry = self._ledger.open(request_id, tenant.name, api.name)
         try:
             while True:
-                placement = await self._placement(job)
+                placement = self._dispatcher.submit(job, monotonic()) or await self._wait_for_room(job)
                 self._ledger.place(entry, placement)
                 is_answered = False
                 try:
@@ -97,24 +97,21 @@ class Relay:
                 job.avoid += (worker,)
         raise ApiError(502, f"{MAX_ATTEMPTS} workers failed the request.")
 
-    async def _placement(self, job: Job) -> Placement:
-        outcomes: list[Placement | ApiError] = []
-        job.wake = outcomes.append
-        if placement := self._dispatcher.submit(job, monotonic()):
-            return placement
-        if not outcomes:
-            woken = asyncio.Event()
-            job.wake = lambda outcome: (outcomes.append(outcome), woken.set())[1]
-            try:
+    async def _wait_for_room(self, job: Job) -> Placement:
+        woken = asyncio.Event()
+        job.wake = woken.set
+        try:
+            if not job.outcome:
                 await woken.wait()
-            except asyncio.CancelledError:
-                self._dispatcher.withdraw(job)
-                if outcomes and isinstance(outcomes[0], Placement):
-                    self._dispatcher.finish(outcomes[0], monotonic(), None, False)
-                raise
-        if isinstance(outcomes[0], ApiError):
-            raise outcomes[0]
-        return outcomes[0]
+        except asyncio.CancelledError:
+            self._dispatcher.withdraw(job)
+            if isinstance(job.outcome, Placement):
+                self._dispatcher.finish(job.outcome, monotonic(), None, False)
+            raise
+        if isinstance(job.outcome, ApiError):
+            raise job.outcome
+        assert job.outcome
+        return job.outcome
 
     async def _attempt(
         self, job: Job, placement: Placement, request: Request, body: Body, reply: Reply, request_id: str
@@ -132,7 +129,7 @@ class Relay:
         if placement.cost.wait_s:
             await _wait_for_leader(placement)
         try:
-            connection = await member.upstream.connect()
+            connection = member.upstream.reuse() or await member.upstream.connect()
         except OSError as error:
             self._membership.eject(member, error.strerror or "it accepts no connection")
             return False

@@ -20,6 +20,9 @@ class Ring:
         self._owners = [owners[point] for point in self._points]
         self._size = len(weights)
 
+    def home(self, key: int) -> str:
+        return self._owners[bisect_left(self._points, key) % len(self._owners)]
+
     def walk(self, key: int) -> Iterator[str]:
         """Each member once, starting with the key's home."""
         start = bisect_left(self._points, key)

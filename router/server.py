@@ -8,12 +8,12 @@ request sets no timers.
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass, field
 from http.client import responses as PHRASES
 from time import monotonic
 from typing import Any, cast
 
 import httptools
+from msgspec import Struct
 
 from .apis import ApiError, api_of
 from .settings import RouterSettings
@@ -31,12 +31,11 @@ JSON = b"content-type: application/json\r\n"
 logger = logging.getLogger("kvlane")
 
 
-@dataclass(slots=True)
-class Request:
+class Request(Struct):
     method: bytes = b""
     target: bytes = b""
     path: bytes = b""
-    headers: dict[bytes, bytes] = field(default_factory=dict)
+    headers: dict[bytes, bytes] = {}
     body: bytes = b""
 
 
@@ -259,7 +258,7 @@ class Client(asyncio.Protocol):
             return
         self._keep_alive = parser.should_keep_alive()
         self._is_http_11 = parser.get_http_version() == "1.1"
-        self._head_bytes = len(request.target) + sum(map(len, (*request.headers, *request.headers.values())))
+        self._head_bytes = len(request.target) + sum(map(len, request.headers.values()))
         self._check_head()
         self._endpoint = self._server.find_endpoint(request)
         if int(request.headers.get(b"content-length", 0)) > self._server.settings.max_body_bytes:

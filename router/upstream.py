@@ -43,12 +43,15 @@ class Upstream:
         self.idle: dict[Connection, float] = {}
         self.busy: set[Connection] = set()
 
-    async def connect(self) -> "Connection":
+    def reuse(self) -> "Connection | None":
         while self.idle:
             connection, since = self.idle.popitem()
             if monotonic() - since < REUSE_WITHIN_S and not connection.transport.is_closing():
                 return connection
             connection.transport.close()
+        return None
+
+    async def connect(self) -> "Connection":
         async with asyncio.timeout(CONNECT_TIMEOUT_S):
             loop = asyncio.get_running_loop()
             return (await loop.create_connection(lambda: Connection(self), *self._address, ssl=self._uses_tls or None))[
@@ -59,7 +62,7 @@ class Upstream:
         self, method: bytes, path: bytes, headers: bytes, body: Sequence[bytes | memoryview] = ()
     ) -> tuple[int, bytes]:
         """A whole small reply. Raises OSError if there is none."""
-        connection, collector = await self.connect(), _Collector()
+        connection, collector = self.reuse() or await self.connect(), _Collector()
         connection.send(method, path, headers, body, collector)
         try:
             return await collector.result

@@ -162,9 +162,9 @@ class TestAdmission:
     @staticmethod
     def submit(fleet, outcomes, label, size=30_000, tenant="default", system=""):
         job = job_for([text(random.Random(label), size)], system, tenant=tenant)
-        job.wake = lambda outcome: outcomes.append((label, outcome))
+        job.wake = lambda: outcomes.append((label, job.outcome))
         if placement := fleet.place(job):
-            job.wake(placement)
+            job.end_wait(placement)
 
     @staticmethod
     def finish_all(fleet, outcomes):
@@ -233,13 +233,13 @@ def test_any_order_of_events_leaves_the_books_balanced(seed):
         action, worker = chance.random(), chance.choice(workers)
         if action < 0.45:
             job = job_for([chance.choice("ab") * chance.choice([0, 9, 3000]) for _ in range(chance.randint(0, 4))])
-            job.wake = lambda outcome, job=job: woken(job, outcome)
+            job.wake = lambda job=job: woken(job, job.outcome)
             waiting.add(job)
             try:
                 if placement := fleet.place(job):
-                    job.wake(placement)
+                    job.end_wait(placement)
             except ApiError as error:
-                job.wake(error)
+                job.end_wait(error)
         elif action < 0.85 and running:
             finish()
         elif action < 0.88:

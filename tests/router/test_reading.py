@@ -96,9 +96,9 @@ def test_any_json_is_refused_clearly_or_forwarded_with_only_kvlanes_fields_chang
 @pytest.mark.parametrize("api", [api.name for api in API_BY_PATH.values()])
 def test_usage_is_found_in_replies_and_streams(api):
     opening, *_, closing = stream_events(api, 1000, 640, 3)
-    assert find_usage(json.dumps(whole_reply(api, 1000, 640, 3)).encode()) == Usage(1000, 640, 3)
+    assert find_usage(b"", json.dumps(whole_reply(api, 1000, 640, 3)).encode()) == Usage(1000, 640, 3)
     assert find_usage(opening, closing) == Usage(1000, 640, 3)
 
 
 def test_generated_text_cannot_pose_as_usage():
-    assert find_usage(json.dumps({"content": '"usage":{"prompt_tokens":5}'}).encode()) is None
+    assert find_usage(b"", json.dumps({"content": '"usage":{"prompt_tokens":5}'}).encode()) is None

@@ -8,11 +8,12 @@ from support.processes import wait_for
 from support.router_process import ADMIN, CHAT, PATHS, read_until, request_for
 
 ODD_BODY = (
-    b'{ "model":"mock", "x_unknown":[1.50, 1e400000, "\\u00e9"],\n"tools":[{"type":"function","function":{"name":"f"}},'
+    b'{ "model":"mock", "x_unknown":[1.50, 123456789012345678901234567890, "\\u00e9"],\n"tools":[{"type":"function","function":{"name":"f"}},'
     b'{"type":"function","function":{"name":"g","parameters":{"properties":{"z":{},"a":{}}}}}],"messages":['
     b'{"role":"user","content":[{"type":"input_audio","input_audio":{"data":"AAAA","format":"wav"}},7,null]},'
-    b'{"role":"assistant","tool_calls":[{"id":"1","function":{"name":"g","arguments":"{ \\"z\\" :1,\\"a\\":2 }"}}]}] }\n'
-).replace(b"1e400000", b"123456789012345678901234567890")
+    b'{"role":"assistant","tool_calls":[{"id":"1","function":{"name":"g","arguments":"{ \\"z\\" :1,\\"a\\":2 }"}}]}'
+    b"] }\n"
+)
 
 
 def received(workers):

@@ -111,8 +111,8 @@ class RealStack:
         pools = {}
         for process in self.descendants():
             with contextlib.suppress(OSError):  # it has just ended
-                lines = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
-                pools |= {process.pid: line.split()[4] for line in lines if "memfd:kvlane-pool" in line}
+                if found := re.search(r"(\d+) +/memfd:kvlane-pool", Path(f"/proc/{process.pid}/maps").read_text()):
+                    pools[process.pid] = found[1]
         return pools
 
     def restart_store(self):

@@ -91,6 +91,7 @@ class RouterProcess:
 def read_until(connection, mark):
     data = b""
     while mark not in data:
-        assert (piece := connection.recv(65536)), data
+        piece = connection.recv(65536)
+        assert piece, data
         data += piece
     return data

@@ -53,7 +53,7 @@ class VirtualFleet:
             end = first_token + 0.02 + decode_s
             self.at(end, lambda: (self.dispatcher.finish(placement, self.now, usage, True), then(placement)))
 
-        job.wake = run
+        job.wake = lambda: run(job.outcome)
         if placement := self.place(job):
             run(placement)
 
