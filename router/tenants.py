@@ -16,13 +16,13 @@ class Tenant:
         """Without a `root` this is the only tenant, and nothing is salted for it."""
         self.name = name
         self._root = root
-        self._salt = root and root.hex()[:32]
+        self._salt = root.hex()[:32] if root else None
 
     def salt(self, own: str | None) -> str | None:
         """A client's own salt divides its tenant's cache further. It cannot lead into another tenant's."""
         if not self._root:
             return own
-        return hmac.digest(self._root, own.encode(), "sha256").hex()[:32] if own else self._salt or None
+        return hmac.digest(self._root, own.encode(), "sha256").hex()[:32] if own else self._salt
 
 
 class Tenants:

@@ -16,14 +16,14 @@ PROGRAMS = 8
 WARPS = 16
 
 
-@triton.jit(do_not_specialize=["block_count"], do_not_specialize_on_alignment=["places", "tiles"])
+@triton.jit(do_not_specialize=["block_count", "tile_count"], do_not_specialize_on_alignment=["places", "tiles"])
 def _move(
     cache: tl.tensor,
     pool: tl.tensor,
     places: tl.tensor,
     tiles: tl.tensor,
     block_count: tl.tensor,
-    tile_count: tl.constexpr,
+    tile_count: tl.tensor,
     tile_words: tl.constexpr,
     to_pool: tl.constexpr,
 ) -> None:
@@ -70,7 +70,7 @@ class BlockKernel:
             len(self._tiles),
             self._tile_words,
             to_pool,
-            num_warps=WARPS,
+            num_warps=WARPS,  # pyright: ignore[reportCallIssue]
         )
 
 

@@ -42,7 +42,7 @@ def cpu_attention_with_kv_cache(
 ) -> None:
     if not causal or softcap or alibi_slopes is not None or s_aux is not None:
         raise NotImplementedError("kvlane's CPU workers run only plain causal attention; this model needs a GPU")
-    _, kv_heads, block_size, _ = key_cache.shape
+    kv_heads, block_size = key_cache.shape[1:3]
     spans = pairwise(query_start_loc.tolist())
     for (start, end), length, table in zip(spans, seq_lens.tolist(), block_table, strict=False):
         if start == end:
