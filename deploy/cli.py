@@ -2,7 +2,7 @@
 
 import os
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -40,6 +40,7 @@ ApiKeys = Annotated[
 Policy = Annotated[str, Option(help="cost, consistent-hash, least-loaded or round-robin.")]
 MaxBody = Annotated[str, Option(metavar="SIZE", help="Largest request body.")]
 QueueTimeout = Annotated[float, Option(min=0, metavar="SECONDS", help="Longest wait for room on a worker.")]
+WorkerTimeout = Annotated[float, Option(min=1, metavar="SECONDS", help="Longest silence from a worker in a request.")]
 Certificate = Annotated[str | None, Option(metavar="FILE", help="Serve HTTPS with this PEM certificate.")]
 PrivateKey = Annotated[str | None, Option(metavar="FILE", help="The certificate's private key.")]
 
@@ -56,6 +57,7 @@ def demo() -> None:
 
 @app.command()
 def up(
+    context: typer.Context,
     arguments: Annotated[
         list[str] | None,
         Argument(
@@ -75,6 +77,7 @@ def up(
     policy: Policy = DEFAULTS.policy,
     max_body: MaxBody = "64MB",
     queue_timeout: QueueTimeout = DEFAULTS.queue_timeout_s,
+    worker_timeout: WorkerTimeout = DEFAULTS.worker_timeout_s,
     ssl_certfile: Certificate = None,
     ssl_keyfile: PrivateKey = None,
 ) -> None:
@@ -86,13 +89,14 @@ def up(
     model = flags.pop(0) if flags and not flags[0].startswith("-") else DEFAULT_MODEL
     if flags and not flags[0].startswith("-"):
         raise UserError(f"Unexpected argument {flags[0]!r}. Give one model, and any vLLM flags after --.")
-    settings = _settings([], host, port, api_keys, policy, max_body, queue_timeout, ssl_certfile, ssl_keyfile)
+    settings = _router_settings(context.params, [])
     plan = stack.plan_for_this_machine(model, workers, None if dram is None else parse_size("--dram", dram), flags)
     services.run_until_signal(stack.serve(plan, settings, _console()))
 
 
 @app.command()
 def router(
+    context: typer.Context,
     workers: Annotated[
         list[str] | None, Option("--worker", metavar="[NAME=]URL", help="A running vLLM server; repeat for more.")
     ] = None,
@@ -102,6 +106,7 @@ def router(
     policy: Policy = DEFAULTS.policy,
     max_body: MaxBody = "64MB",
     queue_timeout: QueueTimeout = DEFAULTS.queue_timeout_s,
+    worker_timeout: WorkerTimeout = DEFAULTS.worker_timeout_s,
     ssl_certfile: Certificate = None,
     ssl_keyfile: PrivateKey = None,
 ) -> None:
@@ -110,9 +115,7 @@ def router(
 
     if not workers and not os.environ.get(SECRET_VARIABLE):
         raise UserError("Name the vLLM servers, as in: kvlane router --worker http://127.0.0.1:8001")
-    services.run_router(
-        _settings(workers or [], host, port, api_keys, policy, max_body, queue_timeout, ssl_certfile, ssl_keyfile)
-    )
+    services.run_router(_router_settings(context.params, workers or []))
 
 
 @bench.command("router")
@@ -140,30 +143,18 @@ def bench_router(
         console.print(router_cost.table_of(results))
 
 
-def _settings(
-    workers: list[str],
-    host: str,
-    port: int,
-    api_keys: list[str] | None,
-    policy: str,
-    max_body: str,
-    queue_timeout: float,
-    ssl_certfile: str | None,
-    ssl_keyfile: str | None,
-) -> RouterSettings:
+def _router_settings(options: dict[str, Any], workers: list[str]) -> RouterSettings:
+    """From the options that `up` and `router` share."""
     from .units import parse_size
 
     return RouterSettings(
         workers=workers,
-        host=host,
-        port=port,
-        api_keys=api_keys or [],
-        policy=policy,
-        max_body_bytes=parse_size("--max-body", max_body),
-        queue_timeout_s=queue_timeout,
-        ssl_certfile=ssl_certfile,
-        ssl_keyfile=ssl_keyfile,
+        api_keys=list(options["api_keys"] or ()),
+        max_body_bytes=parse_size("--max-body", options["max_body"]),
+        queue_timeout_s=options["queue_timeout"],
+        worker_timeout_s=options["worker_timeout"],
         secret=os.environ.get(SECRET_VARIABLE, "").strip() or None,
+        **{name: options[name] for name in ("host", "port", "policy", "ssl_certfile", "ssl_keyfile")},
     )
 
 

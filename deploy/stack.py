@@ -81,7 +81,7 @@ async def running(plan: Plan, settings: RouterSettings, console: Console) -> Asy
         }
         stack = Stack(settings.url, folder, processes, await resources.enter_async_context(admin))
         console.print(plan.describe())
-        tasks = {name: asyncio.create_task(process.run()) for name, process in processes.items()}
+        tasks = {name: asyncio.create_task(_run_in_turn(process, processes)) for name, process in processes.items()}
         keeps_logs = False
         try:
             await _wait_until_ready(stack, list(tasks.values()), console)
@@ -111,6 +111,7 @@ def _specs(plan: Plan, settings: RouterSettings, worker_ports: list[int]) -> lis
                 f"worker-{index}",
                 launch.command(plan.model, port, settings.store, devices, plan.vllm_flags),
                 launch.environment(devices) | secret,
+                after=_neighbour_before(plan, index),
                 phases=launch.START_PHASES,
             )
             for index, (devices, port) in enumerate(zip(plan.workers, worker_ports, strict=True))
@@ -118,19 +119,32 @@ def _specs(plan: Plan, settings: RouterSettings, worker_ports: list[int]) -> lis
     ]
 
 
+def _neighbour_before(plan: Plan, index: int) -> str | None:
+    devices = plan.workers[index]
+    neighbours = [f"worker-{earlier}" for earlier in range(index) if plan.workers[earlier] == devices]
+    return neighbours[-1] if neighbours and launch.must_start_alone(devices, plan.vllm_flags) else None
+
+
+async def _run_in_turn(process: Supervised, processes: dict[str, Supervised]) -> None:
+    if process.spec.after:
+        process.phase = f"waiting for {process.spec.after}"
+        await processes[process.spec.after].was_ready.wait()
+    await process.run()
+
+
 async def _wait_until_ready(stack: Stack, tasks: list[asyncio.Task[None]], console: Console) -> None:
     started, shown, shown_at = monotonic(), "", 0.0
     workers = [process for name, process in stack.processes.items() if name.startswith("worker")]
-    while not all(process.may_restart for process in stack.processes.values()):
+    while not all(process.was_ready.is_set() for process in stack.processes.values()):
         for failed in (await asyncio.wait(tasks, timeout=0.5, return_when=asyncio.FIRST_COMPLETED))[0]:
             failed.result()
         with contextlib.suppress(httpx.HTTPError):
             stats = await stack.stats()
             ready = ["router", *["store"] * bool(stats["store"]), *(w["name"] for w in stats["workers"] if w["up"])]
             for name in ready:
-                stack.processes[name].may_restart = True
+                stack.processes[name].was_ready.set()
         elapsed = monotonic() - started
-        progress = "; ".join(f"{w.spec.name} {'ready' if w.may_restart else w.phase}" for w in workers)
+        progress = "; ".join(f"{w.spec.name} {'ready' if w.was_ready.is_set() else w.phase}" for w in workers)
         if progress != shown or elapsed - shown_at > PROGRESS_INTERVAL_S:
             console.print(f"{elapsed:4.0f} s  {progress}", style="dim")
             shown, shown_at = progress, elapsed

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import re
 import signal
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -20,6 +21,7 @@ LOG_BYTES = 16 << 20
 TAIL_LINES = 15
 MAX_RESTART_DELAY_S = 30
 STABLE_AFTER_S = 120
+ERROR_LINE = re.compile(r"\w+Error: .+")
 NOTICE_MARK = "kvlane: "  # a child's log line with this in it is meant for the operator
 
 
@@ -29,6 +31,7 @@ class Spec:
     command: list[str]
     environment: Mapping[str, str]
     grace_s: float = 5
+    after: str | None = None  # the process that must be ready before this one first starts
     phases: Mapping[str, str] = field(default_factory=dict)  # text in the log -> what it is doing then
 
 
@@ -36,11 +39,12 @@ class Supervised:
     def __init__(self, spec: Spec, log_folder: Path, notify: Callable[[str], None]) -> None:
         self.spec = spec
         self.phase = "starting"
-        self.may_restart = False  # until it has been ready once, a failure would only repeat
+        self.was_ready = asyncio.Event()  # until then, a failure would only repeat, so it is not restarted
         self.group: int | None = None
         self._notify = notify
         self._log_path = log_folder / f"{spec.name}.log"
         self._log = RotatingFileHandler(self._log_path, maxBytes=LOG_BYTES, backupCount=1, encoding="utf-8")
+        self._first_error = ""  # vLLM's last words only point back to it
         self._tail: deque[str] = deque(maxlen=TAIL_LINES)
 
     async def run(self) -> None:
@@ -50,11 +54,12 @@ class Supervised:
             while True:
                 started = monotonic()
                 ending = _describe(await self._run_once())
-                if not self.may_restart:
+                if not self.was_ready.is_set():
                     tail = "".join(f"\n  {line}" for line in self._tail)
                     hint = " Memory may have run out: lower --workers or --dram." if ending == "was killed" else ""
                     raise UserError(
-                        f"{self.spec.name} {ending} while starting.{hint} The end of {self._log_path}:{tail}"
+                        f"{self.spec.name} {ending} while starting.{hint} "
+                        f"The end of {self._log_path}:{tail}{self._first_error}"
                     )
                 delay_s = 0.2 if monotonic() - started > STABLE_AFTER_S else min(2 * delay_s + 0.2, MAX_RESTART_DELAY_S)
                 self._notify(f"{self.spec.name} {ending}; restarting it. Its log is {self._log_path}")
@@ -98,7 +103,9 @@ class Supervised:
                 continue
             if line:
                 self._log.emit(logging.makeLogRecord({"msg": line}))
-                self._tail.append(line[-400:])
+                self._tail.append(line[:600])
+                if not self._first_error and " WARNING " not in line and (error := ERROR_LINE.search(line)):
+                    self._first_error = f"\nIts first error: {error[0][:1000]}"
                 self.phase = next((phase for text, phase in self.spec.phases.items() if text in line), self.phase)
                 if NOTICE_MARK in line:
                     self._notify(f"{self.spec.name}: {line.partition(NOTICE_MARK)[2]}")

@@ -25,6 +25,7 @@ class Envelope(Struct, gc=False):
     model: str | None = None
     cache_salt: str | msgspec.UnsetType | None = msgspec.UNSET
     stream: Any = None
+    stream_options: dict[str, Any] | msgspec.UnsetType | None = msgspec.UNSET
     max_tokens: Any = None
     max_completion_tokens: Any = None
     max_output_tokens: Any = None
@@ -50,6 +51,7 @@ class Body(Struct):
     model: str | None
     prompt: Prompt
     streams: bool
+    hides_usage: bool  # the router has asked for usage that the client did not
     output_limit: int | None
     for_worker: list[bytes | memoryview]
 
@@ -86,12 +88,17 @@ def _read(api: Api, raw: bytes, tenant: Tenant, ticket: str | None) -> Body:
         (added if fields.cache_salt is msgspec.UNSET else replaced)["cache_salt"] = salt
         if may_have_media_ids:
             replaced |= _with_scoped_media_ids(api, raw, tenant)
+    streams, options = fields.stream is True, fields.stream_options or {}
+    if hides_usage := streams and api in (CHAT, COMPLETIONS) and not options.get("include_usage"):
+        asked = {"include_usage": True, "continuous_usage_stats": False} if options else {"include_usage": True}
+        (added if fields.stream_options is msgspec.UNSET else replaced)["stream_options"] = options | asked
 
     limit = fields.max_completion_tokens or fields.max_tokens or fields.max_output_tokens
     return Body(
         fields.model,
         Prompt(encode((fields.model, salt)), *text),
-        fields.stream is True,
+        streams,
+        hides_usage,
         limit if type(limit) is int and limit > 0 else None,
         _changed(raw, added, replaced),
     )

@@ -54,8 +54,11 @@ class CacheModel:
         self._idle_tokens -= woken
         self._evict()
 
-    def release(self, pieces: Pieces, kept: int) -> None:
-        """`pieces` has the links that were held, with their sizes as now known. The first `kept` stay cached."""
+    def release(self, pieces: Pieces, kept: int) -> float:
+        """`pieces` has the links that were held, with their sizes as now known. The first `kept` stay cached.
+
+        Returns the tokens that have become idle.
+        """
         running, idle = self.running, self._idle
         removed = rested = 0.0
         to_drop = len(pieces) - kept
@@ -72,6 +75,7 @@ class CacheModel:
         self.running_tokens = self.running_tokens - removed if running else 0.0
         self._idle_tokens += rested
         self._evict()
+        return rested
 
     def held_less_than_expected(self) -> None:
         # A chat template that rewrites history causes misses too, so the evidence is believed only so far.

@@ -7,6 +7,7 @@ decoded, which is most of the router's speed.
 
 import contextlib
 from array import array
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -112,14 +113,14 @@ class Canonical:
 
 
 def plain_text(prompt: Raw) -> Text:
-    """With no turns to go by, the first bytes stand for the opening. A batch goes by its first prompt."""
+    """With no turns to go by, the first bytes stand for the opening. A batch counts as one long prompt."""
     text = memoryview(prompt)
     if text[:1] == b"[":
         items = msgspec.json.decode(prompt)
-        if items and not isinstance(items[0], int):
-            return plain_text(Raw(encode(items[0])))
         with contextlib.suppress(TypeError, OverflowError):
-            return memoryview(array("I", items).tobytes()), PLAIN_OPENING_BYTES
+            ids = chain.from_iterable(items) if items and isinstance(items[0], list) else items
+            return memoryview(array("I", ids).tobytes()), PLAIN_OPENING_BYTES
+        text = text[1:]
     return _unclosed(text), PLAIN_OPENING_BYTES
 
 

@@ -4,13 +4,13 @@ Past that point vLLM preempts requests and evicts the prefixes of the next turns
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable
-from itertools import islice
 
 from msgspec import Struct
 
 from .apis import ApiError
-from .costs import Need
+from .costs import Claims, Cost, Need
 from .fair_queue import FairQueue
 from .fleet import Fleet, Worker
 from .history import History
@@ -20,7 +20,7 @@ from .prompt import Prompt
 from .usage import Usage
 
 MAX_WAITING = 4096
-LOOK_AHEAD = 16  # waiting requests that are tried each time room appears
+LOOK_AHEAD = 8  # waiting requests that are tried each time room appears
 
 
 class Job(Struct, eq=False):
@@ -32,6 +32,7 @@ class Job(Struct, eq=False):
     output_limit: int | None = None
     avoid: tuple[Worker, ...] = ()
     submitted_at: float = 0.0
+    is_newcomer: bool = False  # waits only because it would evict active conversations
     outcome: Placement | ApiError | None = None  # of a wait in the queue
     wake: Callable[[], object] | None = None  # called when there is one
 
@@ -47,12 +48,12 @@ class Dispatcher:
         self._policy = policy
         self._queue_timeout_s = queue_timeout_s
         self._history = History()
-        self._queues: dict[str | None, FairQueue[Job]] = {}  # by model, so a busy one does not hold up the others
-        self._awaited: set[Worker] = set()  # a waiting request wants their room, so later ones may not take it
+        self._queue = FairQueue[Job]()
+        self._claims = Claims()
 
     @property
     def waiting(self) -> int:
-        return sum(map(len, self._queues.values()))
+        return len(self._queue)
 
     def consider(self, job: Job, now: float) -> tuple[Need, Choice]:
         """Where the job would go. Changes nothing."""
@@ -66,7 +67,19 @@ class Dispatcher:
         home_key = job.session or (prompt.end if lineage.shares_opening else prompt.opening)
         output_tokens = round(min(rates.output_tokens.value, job.output_limit or math.inf))
         waited_s = now - job.submitted_at if job.submitted_at else 0.0
-        need = Need(prompt, lineage, group, home_key, max(1, round(tokens)), output_tokens, job.avoid, waited_s, now)
+        need = Need(
+            prompt,
+            lineage,
+            group,
+            home_key,
+            max(1, round(tokens)),
+            output_tokens,
+            job.avoid,
+            self._claims,
+            waited_s,
+            is_overdue=waited_s >= self._queue_timeout_s / 2,
+            now=now,
+        )
         return need, self._policy(need)
 
     def has_untried(self, job: Job) -> bool:
@@ -79,55 +92,56 @@ class Dispatcher:
         """None if the job has joined the queue; its `outcome` may be set before this returns."""
         job.submitted_at, job.outcome = now, None
         need, choice = self.consider(job, now)
-        if job.model not in self._queues and self._has_room(choice):
+        if (cost := choice.costs[choice.worker]).fits:
             return self._place(job, need, choice)
-        queue = self._queues.setdefault(job.model, FairQueue())
-        queue.push(job, job.tenant, need.tokens)
-        if self.waiting > MAX_WAITING:
-            longest = max(self._queues.values(), key=len)
-            self._refuse(longest.last, self._overloaded())
-        self._serve_queues(now)
+        self._claim(job, choice.worker, cost)
+        self._queue.push(job, job.tenant, need.tokens)
+        if len(self._queue) > MAX_WAITING:
+            self._refuse(self._queue.newest_of_the_longest_line(), self._overloaded())
         return None
 
-    def withdraw(self, job: Job, served: bool = False) -> None:
-        if (queue := self._queues.get(job.model)) and job in queue:
-            queue.remove(job, served)
-            if not queue:
-                del self._queues[job.model]
-            if not self._queues:
-                self._awaited.clear()
+    def withdraw(self, job: Job, was_served: bool = False) -> None:
+        self._queue.discard(job, job.tenant, was_served)
+        if not self._queue:
+            self._claims = Claims()
 
     def finish(self, placement: Placement, now: float, usage: Usage | None, succeeded: bool) -> None:
         placement.finish(now, usage, succeeded)
-        if self._queues:
-            self._serve_queues(now)
+        if self._queue:
+            self._serve_queue(now)
 
     def tick(self, now: float) -> None:
-        """Call a few times a second: for deadlines, and for room that has come with a change of workers."""
-        self._serve_queues(now)
-        for job in [job for queue in self._queues.values() for job in queue]:
-            if now - job.submitted_at >= self._queue_timeout_s:
+        """Call a few times a second: for deadlines, and for room that has come with time or a change of workers."""
+        self._serve_queue(now)
+        deadline = now - self._queue_timeout_s
+        while overdue := [job for job in self._queue.oldest_of_each_tenant() if job.submitted_at <= deadline]:
+            for job in overdue:
                 self._refuse(job, self._overloaded())
 
-    def _has_room(self, choice: Choice) -> bool:
-        return choice.costs[choice.worker].fits and choice.worker not in self._awaited
-
-    def _serve_queues(self, now: float) -> None:
-        self._awaited.clear()
-        for queue in sorted(self._queues.values(), key=lambda queue: next(iter(queue)).submitted_at):
-            passed_over = 0
-            while passed_over < LOOK_AHEAD and (job := next(islice(queue, passed_over, None), None)):
-                try:
-                    need, choice = self.consider(job, now)
-                except ApiError as error:
+    def _serve_queue(self, now: float) -> None:
+        self._claims = Claims()
+        passed_over = Counter[tuple[str | None, bool]]()
+        for job in self._queue.in_order():
+            # Counted apart, so that neither a busy model nor a row of newcomers hides the jobs behind it.
+            if passed_over[kind := (job.model, job.is_newcomer)] >= LOOK_AHEAD:
+                continue
+            try:
+                need, choice = self.consider(job, now)
+            except ApiError as error:
+                if error.status != 503:  # its workers may be back before its deadline
                     self._refuse(job, error)
-                    continue
-                if self._has_room(choice):
-                    self.withdraw(job, served=True)
-                    job.end_wait(self._place(job, need, choice))
-                else:
-                    self._awaited.add(choice.worker)
-                    passed_over = LOOK_AHEAD if self._awaited.issuperset(need.group.up) else passed_over + 1
+                passed_over[kind] += 1
+                continue
+            if (cost := choice.costs[choice.worker]).fits:
+                self.withdraw(job, was_served=True)
+                job.end_wait(self._place(job, need, choice))
+            else:
+                self._claim(job, choice.worker, cost)
+                passed_over[kind] += LOOK_AHEAD if self._claims.by_any.issuperset(need.group.up) else 1
+
+    def _claim(self, job: Job, worker: Worker, cost: Cost) -> None:
+        job.is_newcomer = cost.would_evict_active
+        (self._claims.by_newcomers if job.is_newcomer else self._claims.by_any).add(worker)
 
     def _place(self, job: Job, need: Need, choice: Choice) -> Placement:
         placement = Placement(need, choice, job.streams)

@@ -58,7 +58,9 @@ class Endpoints:
     def find(self, request: Request) -> Endpoint:
         route, headers = (b"GET" if request.method == b"HEAD" else request.method, request.path), request.headers
         if for_tenant := self._for_tenants.get(route):
-            return partial(for_tenant, self._tenants.identify(headers))
+            tenant = self._tenants.identify(headers)
+            request.tenant = tenant.name
+            return partial(for_tenant, tenant)
         if endpoint := self._for_anyone.get(route):
             return endpoint
         if for_viewer := self._for_viewers.get(route):

@@ -1,12 +1,13 @@
-"""The order in which waiting requests are served: start-time fair queueing, by tokens.
+"""The order in which waiting requests are served: each tenant in turn, by tokens, and its own requests by age.
 
-Each tenant gets an equal share of tokens while it has requests waiting. A request's place is fixed when it arrives
-and later arrivals start no earlier than the one being served, so nothing waits for ever.
+A tenant is charged only for what it is served. One that starts to wait joins level with the others, so it neither
+pays for its past nor spends credit saved up while away.
 """
 
-from bisect import bisect_left, insort
 from collections.abc import Iterator
-from itertools import count
+from heapq import merge
+from itertools import accumulate
+from operator import itemgetter
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -14,36 +15,37 @@ T = TypeVar("T")
 
 class FairQueue(Generic[T]):
     def __init__(self) -> None:
-        self._entries: list[tuple[int, int, T]] = []
-        self._entry_of: dict[T, tuple[int, int, T]] = {}
-        self._arrivals = count()
-        self._next_start: dict[str, int] = {}
-        self._clock = 0
+        self._lines: dict[str, dict[T, int]] = {}  # tenant -> item -> tokens
+        self._served: dict[str, int] = {}
+        self._length = 0
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return self._length
 
-    def __iter__(self) -> Iterator[T]:
-        return (item for _, _, item in self._entries)
+    def in_order(self) -> Iterator[T]:
+        """A snapshot, so items may be removed meanwhile."""
+        lines = [
+            zip(accumulate([self._served[tenant], *line.values()]), list(line), strict=False)
+            for tenant, line in self._lines.items()
+        ]
+        return map(itemgetter(1), merge(*lines, key=itemgetter(0)))
 
-    def __contains__(self, item: T) -> bool:
-        return item in self._entry_of
+    def oldest_of_each_tenant(self) -> list[T]:
+        return [next(iter(line)) for line in self._lines.values()]
 
-    @property
-    def last(self) -> T:
-        """The item that would be served last, which belongs to the tenant with the most waiting."""
-        return self._entries[-1][2]
+    def newest_of_the_longest_line(self) -> T:
+        return next(reversed(max(self._lines.values(), key=len)))
 
     def push(self, item: T, tenant: str, tokens: int) -> None:
-        start = max(self._clock, self._next_start.get(tenant, 0))
-        self._next_start[tenant] = start + tokens
-        self._entry_of[item] = (start, next(self._arrivals), item)
-        insort(self._entries, self._entry_of[item])
+        if tenant not in self._lines:
+            self._served[tenant] = min(self._served.values(), default=0)
+        self._lines.setdefault(tenant, {})[item] = tokens
+        self._length += 1
 
-    def remove(self, item: T, served: bool) -> None:
-        entry = self._entry_of.pop(item)
-        del self._entries[bisect_left(self._entries, entry)]
-        if served:
-            self._clock = max(self._clock, entry[0])
-        if not self._entries:
-            self._next_start.clear()
+    def discard(self, item: T, tenant: str, was_served: bool) -> None:
+        if item not in (line := self._lines.get(tenant, {})):
+            return
+        self._served[tenant] += line.pop(item) * was_served
+        self._length -= 1
+        if not line:
+            del self._lines[tenant], self._served[tenant]

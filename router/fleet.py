@@ -1,5 +1,6 @@
 """The workers, what each is doing, and which of them serve each model."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import median
@@ -9,9 +10,10 @@ from .apis import ApiError
 from .cache_model import CacheModel
 from .rates import Rates
 from .ring import Ring
+from .thinking import Thinking
 
 MAX_WORKERS = 2000
-MAX_MODELLED_PIECES = 400_000  # in all the caches together
+MAX_MODELLED_PIECES = 250_000  # in all the caches together
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Worker:
     is_up: bool = False
     profile: Profile = field(default_factory=Profile)
     cache: CacheModel = field(default_factory=CacheModel)
+    thinking: Thinking = field(default_factory=Thinking)
     rates: Rates = field(default_factory=Rates)
     slowness: float = 1.0  # against the other workers of its model
     weight: float = 1.0
@@ -37,6 +40,7 @@ class Worker:
     requests: int = 0
     requests_ever: int = 0
     context_tokens: int = 0
+    overlapped_at: float = -math.inf  # when it last had two requests at once
     prefill_s: float = 0.0  # predicted for the requests that have no first token yet
     prefill_ends_at: float = 0.0
 
@@ -124,7 +128,9 @@ class Fleet:
         group = self._groups.get(model or next(iter(self._groups), None)) or self._groups.get(None)
         if group is None and self._groups:
             served = ", ".join(sorted(self.models())[:20])
-            raise ApiError(404, f"The model `{(model or '')[:200]}` is not served here. These are: {served}.")
+            unheard = sum(not worker.groups for worker in self.workers.values())
+            note = f" {unheard} of the workers have yet to answer, and may have it." if unheard else ""
+            raise ApiError(404, f"The model `{(model or '')[:200]}` is not served here. These are: {served}.{note}")
         if group is None or not group.up:
             raise ApiError(503, "No worker is ready for this model. Try again shortly.", retry_after_s=5)
         return group

@@ -40,6 +40,7 @@ class Visit(Struct):
     prefill: Prefill
     output_tokens: int = 0
     children: int = 0
+    finished_at: float = 0.0
 
 
 class Lineage(Struct):
@@ -54,7 +55,7 @@ class Lineage(Struct):
 
 class History:
     def __init__(self) -> None:
-        self._links = Recent[int, Visit](200_000)
+        self._links = Recent[int, Visit](150_000)
         self._ends = Recent[int, Visit](50_000)
         self._endings = Recent[int, tuple[int, ...]](30_000)
         self._forks = Recent[int, tuple[int, int]](30_000)  # link or opening -> count, and size of the last

@@ -15,7 +15,10 @@ from .settings import RouterSettings
 from .upstream import Upstream
 
 PROBES_PER_PROFILE = 5  # adapters come and go while a worker runs
-PROBES_BEFORE_GIVING_UP = 3  # unanswered, before its silent requests are given up too
+SLOW_PROBES_TO_EJECT = 2  # one can be slow merely because a long prompt is being tokenized
+PROBES_BEFORE_GIVING_UP = 3  # timeouts' worth of failed probes, before its silent requests are given up too
+FAILURES_TO_EJECT = 3
+PROBES_OF_REST = 10
 CACHE_CONFIG = re.compile(rb"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
 NUMERIC_LABEL = re.compile(rb'(\w+)="(\d+)"')
 
@@ -33,6 +36,8 @@ class Member:
     problem: str | None = "not yet checked"
     was_checked: asyncio.Event = field(default_factory=asyncio.Event)
     is_removed: bool = False
+    failures: int = 0  # in a row, of requests that another worker then served
+    resting_until: float = 0.0
 
 
 class Membership:
@@ -68,6 +73,15 @@ class Membership:
             member.worker.cache.clear()
         member.problem = problem
 
+    def note_success(self, *tried: Worker) -> None:
+        """The last worker served the request. So the others are to blame for failing it, and not the client."""
+        for worker in tried:
+            if member := self.members.get(worker.name):
+                member.failures = 0 if worker is tried[-1] else member.failures + 1
+                if member.failures >= FAILURES_TO_EJECT and worker.is_up:
+                    member.resting_until = monotonic() + PROBES_OF_REST * self._settings.probe_interval_s
+                    self.eject(member, "it fails requests that other workers serve")
+
     async def _watch(self, member: Member) -> None:
         settings, unanswered = self._settings, 0
         for count in itertools.count():
@@ -79,8 +93,10 @@ class Membership:
                 unanswered = 0
             except TimeoutError:
                 unanswered += 1
-                self.eject(member, f"no answer within {settings.probe_timeout_s:g} s")
+                if unanswered >= SLOW_PROBES_TO_EJECT or not member.worker.is_up:
+                    self.eject(member, f"no answer within {settings.probe_timeout_s:g} s")
             except OSError as error:
+                unanswered += 1
                 self.eject(member, error.strerror or str(error), isinstance(error, ConnectionRefusedError))
             member.was_checked.set()
             is_hung = unanswered >= PROBES_BEFORE_GIVING_UP
@@ -96,7 +112,7 @@ class Membership:
         worker = member.worker
         if await self._get(member, b"/health") is None:
             raise ConnectionError("/health reports a failure")
-        if worker.is_up and not wants_profile:
+        if (worker.is_up and not wants_profile) or monotonic() < member.resting_until:
             return
         profile = worker.profile
         models = _models(await self._get(member, b"/v1/models")) or profile.models

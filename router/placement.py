@@ -1,7 +1,9 @@
 """One request on one worker, from start to finish: the load it adds, and what its reply teaches."""
 
+import math
+
 from .cache_model import CacheModel, Pieces
-from .costs import Need
+from .costs import SMALL_SHARE, Need
 from .history import Prefill, Visit
 from .policies import Choice
 from .prompt import CUTS, PIECE_BYTES
@@ -28,11 +30,22 @@ class Placement:
 
         worker.prefill_ends_at = need.now + queue_s + cost.prefill_s
         worker.prefill_s += cost.prefill_s
+        if worker.requests:
+            worker.overlapped_at = need.now
         worker.add_load(1, need.tokens)
         need.group.placed += 1
         pieces = self._pieces(need.tokens, need.output_tokens)
         for cache in self._caches:
             cache.hold(pieces)
+
+        parent = need.lineage.parent
+        if parent:
+            parent.worker.thinking.remove(parent.end)
+        self._is_large = need.tokens > SMALL_SHARE * (worker.cache.reported_tokens or math.inf)
+        if self._is_large:
+            worker.rates.learn_gap(
+                need.now - need.waited_s - parent.finished_at if parent and parent.finished_at else math.inf
+            )
 
         self._prefill = Prefill(worker, need.lineage.known_size, worker.prefill_ends_at + cost.load_s, streams)
         follows_leader = need.lineage.leader and 2 * need.lineage.known_size > need.prompt.size
@@ -63,8 +76,10 @@ class Placement:
         else:
             cached_size = self.predicted_cached_tokens * need.prompt.size / need.tokens
             kept = sum(cut <= cached_size for cut in CUTS[: len(need.prompt.links)])
-        for cache in self._caches:
-            cache.release(pieces, kept)
+        idle_tokens, *_ = [cache.release(pieces, kept) for cache in self._caches]
+        visit.finished_at = now
+        if succeeded and self._is_large and (within_s := self.worker.rates.return_within_s()):
+            self.worker.thinking.add(visit.end, idle_tokens, now, within_s)
 
     def _pieces(self, tokens: int, output_tokens: int) -> Pieces:
         prompt, parent = self.need.prompt, self.need.lineage.parent

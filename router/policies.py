@@ -1,7 +1,7 @@
 """The rules that choose a worker. Each is a function of the request's `Need`, and changes nothing."""
 
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import filterfalse, islice
 
 from msgspec import Struct
 
@@ -36,8 +36,8 @@ def by_cost(need: Need) -> Choice:
         return Choice(usual, reason, costs)
 
     others = list(islice(_within_bound(need), RING_CHOICES))
-    if all(map(need.overflow_tokens, others)):
-        others += islice((worker for worker in _within_bound(need) if not need.overflow_tokens(worker)), 1)
+    if all(map(need.wait_for_room_s, others)):  # then a worker over the load bound may beat waiting
+        others += islice(filterfalse(need.wait_for_room_s, _walk(need)), 1)
     if holder and need.is_within_bound(holder):
         others.append(holder)
     costs |= {worker: cost_of(need, worker) for worker in others if worker is not usual}
@@ -72,7 +72,11 @@ def _usual(need: Need, holder: Worker | None) -> tuple[Worker, str]:
 
 
 def _within_bound(need: Need) -> Iterator[Worker]:
-    return filter(need.is_within_bound, islice(need.group.walk(need.home_key, need.avoid), MAX_RING_STEPS))
+    return filter(need.is_within_bound, _walk(need))
+
+
+def _walk(need: Need) -> Iterator[Worker]:
+    return islice(need.group.walk(need.home_key, need.avoid), MAX_RING_STEPS)
 
 
 def by_hash(need: Need) -> Choice:
@@ -84,13 +88,15 @@ def by_load(need: Need) -> Choice:
 
 
 def in_turn(need: Need) -> Choice:
-    return _only(_in_turn(need)[0], "round-robin", need)
+    workers = _in_turn(need)
+    return _only(next(filterfalse(need.wait_for_room_s, workers), workers[0]), "round-robin", need)
 
 
 def _in_turn(need: Need) -> list[Worker]:
     workers = need.group.up
-    if need.avoid:
+    if need.avoid or need.claims.by_any:
         workers = [worker for worker in workers if worker not in need.avoid]
+        workers = [worker for worker in workers if worker not in need.claims.by_any] or workers
     start = need.group.placed % len(workers)
     return workers[start:] + workers[:start]
 

@@ -18,6 +18,7 @@ STARTING_SECONDS: dict[Rate, float] = {
 ATTENTION_PARITY_TOKENS = 59_000  # the prompt length at which attention costs as much as the rest of prefill
 MIN_GAIN = 0.05
 SAMPLE_INTERVAL_S = 0.01
+QUICK_RETURN_S = 15  # a next turn that comes sooner is an agent's, not a person's
 MAX_DRIFT = 1e4
 
 
@@ -45,6 +46,8 @@ class Rates:
         self.timings = 0
         self.output_tokens = Average(200)
         self.duration_s = Average(2)
+        self._quick_returns = Average(0)  # as a share of large requests
+        self._think_s = Average(0)
         self._prompt_tokens = Average(1)
         self._prompt_bytes = Average(4)
         self.tokens_per_byte = 1 / 4
@@ -55,6 +58,15 @@ class Rates:
         if wanted := self.timings < 1 / MIN_GAIN**2 or now - self._sampled_at > SAMPLE_INTERVAL_S:
             self._sampled_at = now
         return wanted
+
+    def learn_gap(self, since_last_turn_s: float) -> None:
+        self._quick_returns.add(is_quick := since_last_turn_s < QUICK_RETURN_S)
+        if is_quick:
+            self._think_s.add(since_last_turn_s)
+
+    def return_within_s(self) -> float:
+        """How long a conversation is worth waiting for after a turn."""
+        return min(3 * self._think_s.value + 1, QUICK_RETURN_S) if self._quick_returns.value > 0.3 else 0.0
 
     def learn_size(self, size: int, tokens: int) -> None:
         if size >= 256:  # in a shorter prompt, the chat template outweighs the text

@@ -58,7 +58,7 @@ class Relay:
             job.prompt.drop_text()
             client.release_body()
 
-        reply = Reply(api, client, drop_request)
+        reply = Reply(api, client, body.hides_usage, drop_request)
         entry = self._ledger.open(request_id, tenant.name, api.name)
         try:
             while True:
@@ -73,6 +73,8 @@ class Relay:
                     self._dispatcher.finish(placement, monotonic(), usage, is_answered and reply.status == 200)
                     self._ledger.settle(entry, placement, usage, arrived)
                 if is_answered:
+                    if reply.status == 200:
+                        self._membership.note_success(*job.avoid)
                     return
                 if reply.has_relayed:
                     raise ApiError(502, "The worker failed in the middle of its reply. Send the request again.")

@@ -7,6 +7,7 @@ request sets no timers.
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Callable, Coroutine
 from http.client import responses as PHRASES
 from time import monotonic
@@ -20,7 +21,7 @@ from .settings import RouterSettings
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_CONNECTIONS = 20_000
-BUFFERED_BODIES = 16  # bodies of the largest size that may be in memory together
+BUFFER_BUDGET_BYTES = 512_000_000  # for the bodies of all requests that have no first byte yet
 IDLE_TIMEOUT_S = 75
 BODY_TIMEOUT_S = 120
 UNREAD_TIMEOUT_S = 120
@@ -37,6 +38,7 @@ class Request(Struct):
     path: bytes = b""
     headers: dict[bytes, bytes] = {}
     body: bytes = b""
+    tenant: str = ""  # known once its endpoint has been found
 
 
 Endpoint = Callable[[Request, "Client"], Coroutine[Any, Any, None]]
@@ -49,7 +51,16 @@ class Server:
         self.find_endpoint = find_endpoint
         self.clients: set[Client] = set()
         self.buffered_bytes = 0
+        self.buffered_by_tenant = Counter[str]()
         self.is_closing = False
+
+    def buffer(self, tenant: str, size: int) -> bool:
+        """Counts body bytes in or out. Past the budget, only tenants that hold little of it may add more."""
+        self.buffered_bytes += size
+        self.buffered_by_tenant[tenant] += size
+        if self.buffered_bytes <= (budget := max(BUFFER_BUDGET_BYTES, 2 * self.settings.max_body_bytes)):
+            return True
+        return self.buffered_bytes <= 2 * budget and self.buffered_by_tenant[tenant] <= budget / 8
 
     def sweep(self, now: float) -> None:
         for client in [client for client in self.clients if client.deadline < now]:
@@ -116,7 +127,8 @@ class Client(asyncio.Protocol):
         self._transport.abort()
 
     def release_body(self) -> None:
-        self._server.buffered_bytes -= self._buffered
+        if self._buffered:
+            self._server.buffer(self._reading.tenant, -self._buffered)
         self._buffered = 0
         self._chunks = []
         if self._request:
@@ -211,10 +223,10 @@ class Client(asyncio.Protocol):
             self._check_head()
             return
         self._buffered += size
-        server.buffered_bytes += size
+        has_room = server.buffer(self._reading.tenant, size)
         if self._buffered > 2 * limit + MAX_HEAD_BYTES:
             raise self._too_large()
-        if server.buffered_bytes > BUFFERED_BODIES * max(limit, 64_000_000):
+        if not has_room:
             raise ApiError(429, "The router is holding too many large requests. Try again shortly.", retry_after_s=2)
 
     def _check_head(self) -> None:
@@ -269,6 +281,8 @@ class Client(asyncio.Protocol):
 
     def on_body(self, data: bytes) -> None:
         self._body_bytes += len(data)
+        if self._reading.method != b"POST" and self._body_bytes > 1000:
+            raise ApiError(400, "Only POST takes a body.")
         if self._body_bytes > self._server.settings.max_body_bytes:
             raise self._too_large()
         self._chunks.append(data)

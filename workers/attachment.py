@@ -7,6 +7,7 @@ import threading
 import weakref
 
 import torch
+from vllm.utils import host_memory
 
 from ..kvstore.client import StoreClient, StoreUnavailable
 
@@ -20,20 +21,14 @@ class MappedPool:
 
     def __init__(self, pool_id: str, descriptor: int, device: torch.device) -> None:
         self.id = pool_id
-        self.bytes = torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8)
+        mapping = mmap.mmap(descriptor, 0)
+        host_memory.exclude_from_core_dump(mapping)
+        self.bytes = torch.frombuffer(mapping, dtype=torch.uint8)
         if device.type == "cuda":
-            runtime = torch.cuda.cudart()
-            assert runtime
-            with torch.cuda.device(device):
-                torch.cuda.check_error(runtime.cudaHostRegister(self.bytes.data_ptr(), len(self.bytes), 0))
-            weakref.finalize(self, _unpin, self.bytes, device).atexit = False
-
-
-def _unpin(memory: torch.Tensor, device: torch.device) -> None:
-    runtime = torch.cuda.cudart()
-    assert runtime
-    with torch.cuda.device(device):
-        runtime.cudaHostUnregister(memory.data_ptr())
+            torch.cuda.set_device(device)
+            for part in self.bytes.split(host_memory.HOST_REGISTER_CHUNK_BYTES):
+                host_memory.pin_tensor(part)
+                weakref.finalize(self, host_memory.unpin_tensor, part).atexit = False
 
 
 class Attachment:

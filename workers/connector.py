@@ -71,7 +71,9 @@ class KvlaneConnector(KVConnectorBase_V1, SupportsHMA):
         self._planner = Planner(self._connect(), kv_cache_manager, self._vllm_config.cache_config.block_size)
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, KVConnectorHandshakeMetadata]) -> None:
-        self._planner.namespaces = [rank.namespace for rank in metadata.values() if isinstance(rank, RankIdentity)]
+        namespaces = [rank.namespace for rank in metadata.values() if isinstance(rank, RankIdentity)]
+        if len(namespaces) == self._vllm_config.parallel_config.world_size:  # a block is of no use without every rank
+            self._planner.namespaces = namespaces
 
     def may_load_async(self, request: Request) -> bool:
         return self._planner.uses_pool(request)
@@ -110,16 +112,22 @@ class KvlaneConnector(KVConnectorBase_V1, SupportsHMA):
 
     def on_kv_cache_ready(self) -> None:
         # Not at registration: pinning from another thread would break the capture of CUDA graphs that follows it.
+        try:
+            self._attach()
+        except Exception as error:
+            logger.warning("kvlane: %s; using routing and the GPU's cache only", error, exc_info=True)
+
+    def _attach(self) -> None:
         cache = self._kv_cache_config
-        if not (obstacle := why_unsupported(self._vllm_config, cache)):
-            layers = [self._layers[name] for name in cache.kv_cache_groups[0].layer_names]
-            runs = runs_of(layers, cache.num_blocks)
-            if block_bytes(runs) == cache.kv_cache_groups[0].page_size_bytes:
-                self._identity = RankIdentity(rank_namespace(self._vllm_config, cache, layers))
-                self._mover = Mover(self._connect, self._identity.namespace, runs)
-                return
-            obstacle = "padded KV pages"
-        logger.warning("kvlane: the pool does not support %s; using routing and the GPU's cache only", obstacle)
+        if obstacle := why_unsupported(self._vllm_config, cache):
+            raise NotImplementedError(f"the pool does not support {obstacle}")
+        layers = [self._layers[name] for name in cache.kv_cache_groups[0].layer_names]
+        runs = runs_of(layers, cache.num_blocks)
+        if block_bytes(runs) != cache.kv_cache_groups[0].page_size_bytes:
+            raise NotImplementedError("the pool does not support padded KV pages")
+        namespace = rank_namespace(self._vllm_config, cache, layers)
+        self._mover = Mover(self._connect, namespace, runs)
+        self._identity = RankIdentity(namespace)
 
     def get_handshake_metadata(self) -> RankIdentity | None:
         return self._identity

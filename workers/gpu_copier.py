@@ -90,9 +90,10 @@ class GpuCopier:
         to_pool: bool,
         after: torch.cuda.Event | None = None,
     ) -> None:
+        torch.cuda.set_device(self._stream.device)  # or a new thread's first call would open a context on GPU 0
         if after:
             after.synchronize()
-        with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream):
             self._kernel.launch(pool, blocks, offsets, to_pool)
             finished = torch.cuda.Event(blocking=True)  # sleeps, where a plain event would spin on a core
             finished.record()

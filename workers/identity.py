@@ -60,7 +60,7 @@ def rank_namespace(config: VllmConfig, cache: KVCacheConfig, layers: Sequence[to
             "model": config.model_config.compile_factors(),
             "cache": config.cache_config.compile_factors(),
             "attention": config.attention_config.compile_factors(),
-            "backends": [type(layer.impl).__qualname__ for layer in attention],
+            "backends": [type(getattr(layer, "impl", layer)).__qualname__ for layer in attention],
             # Quantised caches keep their scales in buffers, which the weight digests leave out.
             "scales": [[scale.float().tolist() for scale in layer.buffers(recurse=False)] for layer in attention],
             "layout": [cache.kv_cache_layout, [(str(layer.dtype), *layer.shape[1:]) for layer in layers]],

@@ -21,10 +21,22 @@ START_PHASES = {
     "Attached to the KV pool": "attached to the pool",
 }
 
+PARALLEL_FLAGS = (
+    ("--tensor-parallel-size", "-tp"),
+    ("--pipeline-parallel-size", "-pp"),
+    ("--data-parallel-size", "-dp"),
+    ("--prefill-context-parallel-size", "-pcp"),
+)
+
 RESERVED_FLAGS = {
     "--host": "workers listen on loopback; kvlane's own --host goes before the --",
     "--port": "kvlane's own --port goes before the --",
     "--uds": "the router reaches workers over TCP",
+    "--headless": "the router reaches workers over HTTP",
+    "--ssl-certfile": "kvlane's own --ssl-certfile goes before the --",
+    "--ssl-keyfile": "kvlane's own --ssl-keyfile goes before the --",
+    "--config": "kvlane plans from the flags, so give them directly",
+    "--grpc": "that server would bypass the cluster's secret",
     "--grpc-port": "that port would bypass the cluster's secret",
     "--api-key": "kvlane's own --api-key goes before the --",
     "--model": "the model is the first argument of kvlane up",
@@ -55,12 +67,17 @@ def flag_value(flags: Sequence[str], *names: str) -> str | None:
 
 def gpus_per_worker(flags: Sequence[str]) -> int:
     count = 1
-    for names in (("--tensor-parallel-size", "-tp"), ("--pipeline-parallel-size", "-pp")):
+    for names in PARALLEL_FLAGS:
         size = flag_value(flags, *names) or "1"
         if not size.isdecimal() or not int(size):
             raise UserError(f"{names[0]} must be a whole number above 0, not {size!r}.")
         count *= int(size)
     return count
+
+
+def must_start_alone(devices: Devices, flags: Sequence[str]) -> bool:
+    """vLLM sizes its cache by how much the GPU's free memory falls, and would count a neighbour's share too."""
+    return devices.gpu_share < 1 and flag_value(flags, "--kv-cache-memory-bytes") is None
 
 
 def check_flags(flags: Sequence[str]) -> None:

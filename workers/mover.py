@@ -60,6 +60,9 @@ class Lane(Generic[Name]):
             return len(granted) == len(blocks)
         except StoreUnavailable:
             return False
+        except Exception:
+            logger.exception("A KV copy failed, and counts as a miss")
+            return False
 
 
 class Mover:

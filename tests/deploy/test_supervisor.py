@@ -26,7 +26,7 @@ def test_a_death_leaves_no_orphan_or_shared_memory_and_is_followed_by_a_restart(
     async def scenario():
         notices = asyncio.Queue()
         supervised = Supervised(Spec("it", [sys.executable, "-c", STUBBORN], {}, 0.2), tmp_path, notices.put_nowait)
-        supervised.may_restart = True
+        supervised.was_ready.set()
         task = asyncio.create_task(supervised.run())
         for ending in ("death", "stop"):
             memory = Path("/dev/shm", (await notices.get()).split()[-1])
@@ -45,7 +45,13 @@ def test_a_death_leaves_no_orphan_or_shared_memory_and_is_followed_by_a_restart(
 
 
 def test_a_failure_to_start_is_reported_with_the_end_of_the_log(tmp_path):
-    command = [sys.executable, "-c", "print('x' * 200_000); raise SystemExit('no weights')"]
-    with pytest.raises(UserError, match=r"(?s)exited with status 1 while starting.*no weights"):
+    command = [
+        sys.executable,
+        "-c",
+        "print('x' * 200_000, 'ValueError: too big', *'.' * 30, sep='\\n'); exit('no weights')",
+    ]
+    with pytest.raises(
+        UserError, match=r"(?s)exited with status 1 while starting.*no weights.*first error: ValueError: too big"
+    ):
         asyncio.run(Supervised(Spec("it", command, {}), tmp_path, print).run())
     assert "no weights" in (tmp_path / "it.log").read_text()

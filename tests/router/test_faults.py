@@ -33,7 +33,7 @@ def is_up(router):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("fault", ["die", "error", "gone"])
+@pytest.mark.parametrize("fault", ["die", "error", "error-event", "gone"])
 def test_a_failure_before_the_first_byte_is_retried_elsewhere(router, workers, fault, stream):
     home, other = home_and_other(router, workers)
     home.stop() if fault == "gone" else hold([home], fault)
@@ -73,6 +73,22 @@ def test_a_worker_is_ejected_and_returns(router, workers):
     assert refusal.status_code == 503 and refusal.headers["retry-after"] and router.http.get("/health").is_success
     home.start()
     wait_for(lambda: router.post().is_success)
+
+
+def test_a_worker_that_fails_requests_is_rested_though_it_claims_health(start_router, workers):
+    router = start_router(workers, probe_interval_s=0.3)
+    home, other = home_and_other(router, workers)
+    home.mode = "error"
+    assert {router.worker_for(CHAT, [f"Hello {number}"]) for number in range(40)} == {other.url}
+    assert len(home.received) <= 4
+    home.mode = "ok"
+    wait_for(lambda: all(is_up(router)))
+
+
+def test_a_request_that_fails_everywhere_ejects_nobody(router, workers):
+    hold(workers, "error")
+    assert [router.post().status_code for _ in range(10)] == [500] * 10
+    assert all(is_up(router))
 
 
 def test_a_hung_worker_hangs_no_request(start_router, workers):
@@ -243,5 +259,5 @@ def test_a_request_that_finds_no_room_waits_unpinged_and_is_refused_in_time(star
         with router.send(large[3], path) as waiting:
             wait_for(lambda: router.stats()["waiting_requests"] == 1)
             worker.release()
-            read_until(waiting, b"usage")
+            read_until(waiting, b" word")
     assert len(worker.received) == 2

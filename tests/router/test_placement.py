@@ -184,9 +184,9 @@ class TestAdmission:
 
     def test_small_requests_do_not_starve_a_large_one(self):
         fleet, outcomes = VirtualFleet((10_000,)), []
-        for label, size in [("small", 8000), ("larger than the cache", 60_000), ("later", 8000)]:
+        for label, size in [("small", 8000), ("large", 44_000), ("later", 8000)]:
             self.submit(fleet, outcomes, label, size)
-        assert self.finish_all(fleet, outcomes) == ["small", "larger than the cache", "later"]
+        assert self.finish_all(fleet, outcomes) == ["small", "large", "later"]
 
     def test_a_shared_prefix_takes_room_once(self):
         fleet, outcomes = VirtualFleet((30_000,)), []
@@ -203,6 +203,61 @@ class TestAdmission:
         assert [label for label, outcome in outcomes if isinstance(outcome, ApiError)] == ["flood 5"]
         fleet.dispatcher.tick(fleet.now + 61)
         assert [outcome.status for _, outcome in outcomes[1:]] == [429] * 6
+
+    def test_a_tenant_that_offers_too_much_still_gets_its_share(self):
+        fleet, outcomes, served = VirtualFleet((10_000,)), [], Counter()
+        for second in range(300):
+            for tenant in ("greedy", "greedy", "greedy", "modest"):
+                self.submit(
+                    fleet, outcomes, f"{tenant} {second}{len(outcomes)}{fleet.dispatcher.waiting}", tenant=tenant
+                )
+            fleet.now += 1
+            fleet.dispatcher.tick(fleet.now)
+            ((label, placement),) = [outcome for outcome in outcomes if not isinstance(outcome[1], ApiError)]
+            outcomes.clear()
+            fleet.dispatcher.finish(placement, fleet.now, None, True)
+            served[label.split()[0]] += 1
+        assert served["greedy"] == pytest.approx(served["modest"], abs=3)
+
+    @pytest.mark.parametrize("policy", ["cost", "least-loaded", "round-robin"])
+    def test_one_waiting_request_does_not_stall_the_other_workers(self, policy):
+        fleet, outcomes = VirtualFleet((100_000,) * 4, policy), []
+        for number in range(16):
+            self.submit(fleet, outcomes, f"running {number}", 2000)
+        self.submit(fleet, outcomes, "needs a whole worker", 400_000)
+        for number in range(100):
+            self.submit(fleet, outcomes, f"small {number}", 200)
+        assert fleet.dispatcher.waiting == 1
+
+    def test_a_prompt_that_could_never_fit_goes_to_a_worker_for_its_refusal(self):
+        fleet, outcomes = VirtualFleet((10_000,)), []
+        self.submit(fleet, outcomes, "running")
+        self.submit(fleet, outcomes, "enormous", 400_000)
+        assert len(outcomes) == 2
+
+    def test_more_agents_than_fit_take_turns_instead_of_thrashing(self):
+        def run(agents):
+            fleet, chance, turns_of, hits = VirtualFleet((500_000,) * 2), random.Random(9), Counter(), []
+
+            def take_turn(agent, turns):
+                def again(placement):
+                    turns_of[agent] += 1
+                    hits.append(placement.predicted_cached_tokens / placement.need.tokens)
+                    longer = [*turns, "Done.", text(chance, 400)]
+                    if fleet.now < 400:
+                        fleet.at(fleet.now + chance.uniform(1, 5), lambda: take_turn(agent, longer))
+
+                fleet.serve(job_for(turns), again)
+
+            for agent in range(agents):
+                fleet.at(1 + 4 * agent, lambda agent=agent: take_turn(agent, [text(chance, 360_000)]))
+            for tick in range(1000):
+                fleet.at(1 + tick / 2, lambda: fleet.dispatcher.tick(fleet.now))
+            fleet.run()
+            return sum(turns_of.values()), sum(hits) / len(hits), min(turns_of.values())
+
+        (turns_that_fit, _, _), (turns, hit_rate, fewest) = run(8), run(16)
+        assert turns > 0.6 * turns_that_fit and hit_rate > 0.7 and fewest >= 5
 
     def test_a_new_worker_takes_what_is_waiting(self):
         fleet, outcomes = VirtualFleet((10_000,)), []

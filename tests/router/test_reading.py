@@ -1,6 +1,7 @@
 """Prompts, bodies and usage."""
 
 import json
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from kvlane.benchmarks.mock_replies import stream_events, whole_reply
 from kvlane.router.apis import API_BY_PATH, CHAT, MESSAGES, RESPONSES, ApiError
 from kvlane.router.body import read_body
+from kvlane.router.events import WholeEvents
 from kvlane.router.prompt import Prompt
 from kvlane.router.tenants import Tenant
 from kvlane.router.usage import Usage, find_usage
@@ -74,7 +76,7 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
     max_leaves=8,
 )
-FIELDS = ["tools", "system", "instructions", "stream", "max_tokens", "cache_salt", "kv_transfer_params", "vllm_xargs"]
+FIELDS = ["tools", "system", "instructions", "max_tokens", "cache_salt", "kv_transfer_params", "vllm_xargs"]
 
 
 @given(
@@ -98,6 +100,14 @@ def test_usage_is_found_in_replies_and_streams(api):
     opening, *_, closing = stream_events(api, 1000, 640, 3)
     assert find_usage(b"", json.dumps(whole_reply(api, 1000, 640, 3)).encode()) == Usage(1000, 640, 3)
     assert find_usage(opening, closing) == Usage(1000, 640, 3)
+
+
+@given(st.lists(st.integers(0, 600), max_size=12), st.sampled_from([b"\n", b"\r\n"]))
+def test_a_stream_cut_anywhere_is_passed_on_in_whole_events_without_delay(cuts, newline):
+    stream, events, passed = b"".join(stream_events("messages", 9, 0, 2)).replace(b"\n", newline), WholeEvents(), b""
+    for start, end in pairwise([0, *sorted(cuts), len(stream)]):
+        passed += events.take(stream[start:end], False)
+        assert passed == b"".join(stream[:end].rpartition(newline * 2)[:2])
 
 
 def test_generated_text_cannot_pose_as_usage():

@@ -8,7 +8,8 @@ from support.processes import wait_for
 from support.router_process import ADMIN, CHAT, PATHS, read_until, request_for
 
 ODD_BODY = (
-    b'{ "model":"mock", "x_unknown":[1.50, 123456789012345678901234567890, "\\u00e9"],\n"tools":[{"type":"function","function":{"name":"f"}},'
+    b'{ "model":"mock", "x_unknown":[1.50, 123456789012345678901234567890, "\\u00e9"],\n'
+    b'"tools":[{"type":"function","function":{"name":"f"}},'
     b'{"type":"function","function":{"name":"g","parameters":{"properties":{"z":{},"a":{}}}}}],"messages":['
     b'{"role":"user","content":[{"type":"input_audio","input_audio":{"data":"AAAA","format":"wav"}},7,null]},'
     b'{"role":"assistant","tool_calls":[{"id":"1","function":{"name":"g","arguments":"{ \\"z\\" :1,\\"a\\":2 }"}}]}'
@@ -56,6 +57,16 @@ def test_the_official_clients_ignore_pings(start_router, workers, path):
     for worker in workers:
         worker.release()
     assert "".join(event.model_dump_json() for event in events).count(" word") >= 3
+
+
+@pytest.mark.parametrize("options", [{}, {"stream_options": None}, {"stream_options": {"include_usage": False}}])
+@pytest.mark.parametrize("path", PATHS[:2])
+def test_usage_is_counted_but_not_shown_to_a_stream_that_did_not_ask(router, workers, path, options):
+    text = router.post(path, stream=True, **options).text
+    assert "usage" not in text and text.count(" word") == 3 and text.endswith("}\n\ndata: [DONE]\n\n")
+    assert received(workers)[0].json["stream_options"]["include_usage"]
+    wait_for(lambda: router.stats()["totals"]["output_tokens"] == 3)
+    assert "usage" in router.post(path, stream=True, stream_options={"include_usage": True}).text
 
 
 def test_only_the_public_api_is_relayed(router, workers):

@@ -13,7 +13,9 @@ pytestmark = pytest.mark.vllm
 def play(router, model, conversations, turns, chance):
     """Mostly recent conversations, now and then an old one. Returns the router's records of the turns."""
     for _ in range(turns):
-        messages = conversations.pop(-1 - min(int(chance.expovariate(4 / len(conversations))), len(conversations) - 1))
+        messages = conversations.pop(
+            -1 - min(int(chance.expovariate(2.5 / len(conversations))), len(conversations) - 1)
+        )
         messages.append({"role": "user", "content": "And who owns the next one? " * chance.randint(1, 8)})
         body = {"model": model, "messages": messages, "max_tokens": chance.randint(1, 4), "temperature": 0}
         reply = router.http.post(CHAT, json=body, timeout=120).raise_for_status().json()

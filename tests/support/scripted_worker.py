@@ -30,7 +30,9 @@ class Received:
 
 
 class ScriptedWorker:
-    """`mode` is one of: ok, hold (before any byte), hold-stream (after one token), die, die-in-stream, error, flood."""
+    """`mode` is one of: ok, hold (before any byte), hold-stream (after one token),
+    die, die-in-stream, error, error-event, flood.
+    """
 
     def __init__(self, models=("mock",), kv_tokens=10_000_000, key=None):
         self.models, self.kv_tokens, self.key = list(models), kv_tokens, key
@@ -93,15 +95,18 @@ class ScriptedWorker:
         api, mode = API_BY_PATH[request.path.encode()].name, self.mode
         if mode == "hold":
             await self._released.wait()
-        if mode == "error":
+        if mode == "error" or (mode == "error-event" and not streams):
             return web.json_response({"error": {"message": "the engine is dead"}}, status=500)
         if not streams and mode != "die":
             return web.json_response(whole_reply(api, tokens, 0, 3))
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await response.prepare(request)
         opening, token, *rest = stream_events(api, tokens, 0, 3)
+        if mode == "error-event":
+            await response.write(b'data: {"error":{"message":"the engine is dead"}}\n\ndata: [DONE]\n\n')
+            return response
         if mode != "die":
-            await response.write(opening + token)
+            await response.write(opening + token + (token[:20] if mode == "die-in-stream" else b""))
         if mode.startswith("die"):
             await asyncio.sleep(0.05)
             request.transport.abort()
