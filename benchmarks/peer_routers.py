@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +33,8 @@ class Started:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def cpu_seconds(self) -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in self._tree())
+        """From each process's CPU clock, whose id Linux derives from the pid. /proc counts only whole 10 ms."""
+        return sum(time.clock_gettime(~process.pid << 3 | 2) for process in self._tree())
 
     def memory_bytes(self) -> int:
         """Of the largest process, which leaves out uvx."""

@@ -4,12 +4,12 @@ It does what they do. The pieces of running requests are held; the rest are evic
 before beginnings. It sees only this router's traffic, so replies correct it.
 """
 
+import math
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Container, Sequence
 
 ASSUMED_TOKENS = 2_000_000  # until a cache reports its size, or shows it by missing
-CORRECTION = 0.85
 
 Pieces = dict[int, float]  # link -> tokens, from the prompt's start to its end
 
@@ -77,14 +77,15 @@ class CacheModel:
         self._evict()
         return rested
 
-    def held_less_than_expected(self) -> None:
+    def correct(self, surplus_tokens: int) -> None:
+        """The real cache held this many more tokens of a prompt than expected; or fewer, if negative."""
         # A chat template that rewrites history causes misses too, so the evidence is believed only so far.
-        least = (self.reported_tokens or ASSUMED_TOKENS / 16) / 8
-        if (filled := self._idle_tokens + self.running_tokens) > least:
-            self._capacity = max(least, CORRECTION * min(self._capacity, filled))
-
-    def held_more_than_expected(self) -> None:
-        self._capacity = min(self._capacity / CORRECTION**2, self.reported_tokens or ASSUMED_TOKENS * 100)
+        least, most = (self.reported_tokens or ASSUMED_TOKENS / 16) / 8, self.reported_tokens or math.inf
+        filled = self._idle_tokens + self.running_tokens
+        if surplus_tokens > 0:
+            self._capacity = min(most, self._capacity + surplus_tokens)
+        elif filled > least:
+            self._capacity = max(least, min(self._capacity, filled) + surplus_tokens)
 
     def clear(self) -> None:
         self._idle.clear()

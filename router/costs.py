@@ -70,7 +70,7 @@ class Need(Struct):
             tokens = parent.tokens + max(0, parent.output_tokens - 1)  # the last output token is never computed
         else:
             tokens = self._tokens_through(depth)
-            if depth and depth >= lineage.depth:  # the prompts part somewhere in the next piece
+            if depth and depth >= lineage.depth and not parent:  # the prompts part somewhere in the next piece
                 tokens += min(PIECE_BYTES[depth + 1], self.prompt.size - CUTS[depth]) / 2 * tokens / CUTS[depth]
         return int(min(tokens, self.tokens - 1)) // block_size * block_size
 

@@ -34,7 +34,7 @@ class Placement:
             worker.overlapped_at = need.now
         worker.add_load(1, need.tokens)
         need.group.placed += 1
-        pieces = self._pieces(need.tokens, need.output_tokens)
+        pieces = self._pieces(need.tokens, need.output_tokens + worker.profile.block_size)
         for cache in self._caches:
             cache.hold(pieces)
 
@@ -70,7 +70,7 @@ class Placement:
             if self.worker.rates.wants_sample(now):
                 self._learn(now, usage)
         self.worker.add_load(-1, -need.tokens)
-        pieces = self._pieces(visit.tokens, visit.output_tokens if usage else need.output_tokens)
+        pieces = self._pieces(visit.tokens, (visit.output_tokens if usage else need.output_tokens) - 1)
         if succeeded or self.first_token_at is not None:
             kept = len(pieces)
         else:
@@ -87,7 +87,11 @@ class Placement:
         pieces = {link: size * per_byte for link, size in zip(prompt.links, PIECE_BYTES, strict=False)}
         if parent:
             pieces[parent.end] = 0.0  # its tokens are part of this prompt's pieces now
-        pieces[prompt.end] = tokens - CUTS[len(prompt.links) - 1] * per_byte + output_tokens
+        # Only whole blocks count. This can be negative, which keeps the sum right.
+        block_size = self.worker.profile.block_size
+        pieces[prompt.end] = (tokens + output_tokens) // block_size * block_size - CUTS[
+            len(prompt.links) - 1
+        ] * per_byte
         return pieces
 
     def _end_prefill(self) -> None:
@@ -98,14 +102,14 @@ class Placement:
     def _correct_caches(self, usage: Usage) -> None:
         if usage.cached_tokens is None:
             return
-        error = (usage.cached_tokens - self.predicted_cached_tokens) / max(usage.prompt_tokens, 1000)
-        lineage = self.need.lineage
-        if error < -SURPRISING_SHARE and not lineage.leader:
-            self._caches[-1 if self.cost.pool_tokens else 0].held_less_than_expected()
-        elif error > SURPRISING_SHARE and lineage.last:
-            self._caches[-1].held_more_than_expected()
-            if lineage.last.worker is self.worker:
-                self.worker.cache.held_more_than_expected()
+        surplus, lineage = usage.cached_tokens - self.predicted_cached_tokens, self.need.lineage
+        if abs(surplus) < SURPRISING_SHARE * max(usage.prompt_tokens, 1000) or lineage.leader or not lineage.last:
+            return
+        if surplus < 0:
+            self._caches[-1 if self.cost.pool_tokens else 0].correct(surplus)
+        else:
+            for cache in self._caches if lineage.last.worker is self.worker else self._caches[1:]:
+                cache.correct(surplus)
 
     def _learn(self, now: float, usage: Usage) -> None:
         worker, rates = self.worker, self.worker.rates
