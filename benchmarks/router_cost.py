@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from time import perf_counter
 
-from msgspec import Struct
+from msgspec import Struct, structs
 from rich.table import Table
 
 from ..proto.errors import UserError
@@ -38,8 +38,11 @@ class Case(Struct, frozen=True):
 
 class Figures(Struct):
     cpu_us: float
-    added_latency_us: float
+    added_latency_us: float | None  # for a stream, the workers' own jitter would drown it
     memory_mb: float
+
+    def __str__(self) -> str:
+        return " / ".join("-" if figure is None else f"{figure:,.0f}" for figure in structs.astuple(self))
 
 
 class Result(Struct):
@@ -107,11 +110,11 @@ async def _measure_case(case: Case, direct: Target, routers: dict[str, Target], 
     clients = [agent_bodies(case.api, case.kilobytes * 1000, case.markers, case.stream, n) for n in range(CLIENTS)]
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in routers}
     for _ in range(ROUNDS):  # taking turns, so that a change in the machine's speed touches all alike
-        baseline = statistics.median(await _drive(direct, case.api, clients[:1], seconds / 5))
+        baseline = await _latency(direct, case, clients[0], seconds)
         for name in list(samples):
             target = routers[name]
             try:
-                alone = statistics.median(await _drive(target, case.api, clients[:1], seconds / 5))
+                alone = await _latency(target, case, clients[0], seconds)
                 before = target.process.cpu_seconds()
                 requests = len(await _drive(target, case.api, clients, seconds))
                 samples[name].append(((target.process.cpu_seconds() - before) / requests, alone - baseline))
@@ -120,8 +123,14 @@ async def _measure_case(case: Case, direct: Target, routers: dict[str, Target], 
     figures: dict[str, Figures | None] = dict.fromkeys(routers)
     for name, rounds in samples.items():
         cpu, latency = (round(statistics.median(column) * 1e6) for column in zip(*rounds, strict=True))
-        figures[name] = Figures(cpu, latency, round(routers[name].process.memory_bytes() / 1e6))
+        figures[name] = Figures(
+            cpu, None if case.stream else latency, round(routers[name].process.memory_bytes() / 1e6)
+        )
     return Result(case, figures)
+
+
+async def _latency(target: Target, case: Case, bodies: Iterator[bytes], seconds: float) -> float:
+    return 0.0 if case.stream else statistics.median(await _drive(target, case.api, [bodies], seconds / 5))
 
 
 async def _drive(target: Target, api: str, clients: list[Iterator[bytes]], seconds: float) -> list[float]:
@@ -151,9 +160,6 @@ def table_of(results: list[Result]) -> Table:
     for name in [*results[0].routers, "CPU: best peer / kvlane"]:
         table.add_column(name, justify="right")
     for result in results:
-        cells = (
-            f"{f.cpu_us:,.0f} / {f.added_latency_us:,.0f} / {f.memory_mb:,.0f}" if f else "refused"
-            for f in result.routers.values()
-        )
+        cells = (str(figures or "refused") for figures in result.routers.values())
         table.add_row(str(result.case), *cells, f"{result.advantage:.1f}x" if result.advantage else "")
     return table

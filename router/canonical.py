@@ -90,9 +90,13 @@ class Canonical:
         return self._tidy_blocks(blocks)
 
     def _tidy_messages(self, turns: list[Any]) -> None:
+        blocks: list[Part] = []
         for turn in turns:
-            if type(blocks := turn.content) is list and (content := self._tidy_blocks(blocks)) is not blocks:
-                turn.content = msgspec.json.decode(content)  # as a plain string was
+            if type(content := turn.content) is list:
+                blocks += content
+                if len(content) == 1 and content[0].text:
+                    turn.content = msgspec.json.decode(content[0].text)  # as a plain string was
+        self._tidy(blocks)
 
     def _tidy_blocks(self, blocks: list[Part]) -> Any:
         self._tidy(blocks)

@@ -10,6 +10,7 @@ from .body import Body, read_body
 from .dispatcher import Dispatcher, Job
 from .ledger import Ledger
 from .membership import Membership
+from .pacer import Pacer
 from .placement import Placement
 from .reply import CONNECTION_HEADERS, Reply
 from .server import JSON, Client, Request
@@ -48,6 +49,7 @@ class Relay:
         self._wants_receipts = wants_receipts
         self._ids = map(f"{secrets.token_hex(6)}-{{:x}}".format, itertools.count())
         self.admitted_streams: set[Reply] = set()
+        self._pacer = Pacer(self.admitted_streams)
 
     async def generate(self, tenant: Tenant, request: Request, client: Client) -> None:
         api, request_id, arrived = API_BY_PATH[request.path], next(self._ids), monotonic()
@@ -58,7 +60,7 @@ class Relay:
             job.prompt.drop_text()
             client.release_body()
 
-        reply = Reply(api, client, body.hides_usage, drop_request)
+        reply = Reply(api, client, self._pacer, body.hides_usage, drop_request)
         entry = self._ledger.open(request_id, tenant.name, api.name)
         try:
             while True:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from .apis import Api, ApiError
 from .events import ERROR_STARTS, USAGE_ONLY_EVENT, WholeEvents
+from .pacer import Pacer
 from .placement import Placement
 from .server import Client
 from .upstream import Connection
@@ -19,9 +20,13 @@ KEPT_BYTES = 4096  # of the reply's start and end, where usage is
 class Reply:
     """One for each request. It listens to one worker after another, until one of them has sent something."""
 
-    def __init__(self, api: Api, client: Client, hides_usage: bool, drop_request: Callable[[], None]) -> None:
+    def __init__(
+        self, api: Api, client: Client, pacer: Pacer, hides_usage: bool, drop_request: Callable[[], None]
+    ) -> None:
         self._api = api
         self._client = client
+        self._pacer = pacer
+        self._heard_at = 0.0
         self._hides_usage = hides_usage
         self._drop_request = drop_request
         self._first = b""
@@ -58,30 +63,33 @@ class Reply:
         if not self._client.has_begun_reply:
             self._client.reply_error(error)
         elif self._client_has_stream:
-            self._client.write(self._api.error_event(error), last=True)
+            self._client.write(self._pacer.take(self._client) + self._api.error_event(error), last=True)
         else:
             self._client.abort()
 
     def on_reply(self, connection: Connection, data: bytes, is_last: bool) -> None:
         if self._outcome.done():
             return
-        if not (self.has_relayed or self._events) and _is_stream(connection):
+        head = b""
+        if not self.has_relayed and self._events is None and _is_stream(connection):
             self._events, self._awaits_token = WholeEvents(), True
-        if self._events:
-            data = self._events.take(data, is_last)
-            if not (data or is_last):
-                return
-        head = b"" if self.has_relayed else self._begin(connection, data)
-        if head is None:
+        if self._events and not ((data := self._events.take(data, is_last)) or is_last):
+            return
+        if not self.has_relayed and (head := self._begin(connection, data)) is None:
             return
         self._latest.append(data[-KEPT_BYTES:])
         self._is_active = True
-        if self._awaits_token and self._api.first_token_mark in data:
-            self._awaits_token = False
-            self._placement.first_token(connection.heard_at)
-        if self._hides_usage and self._events and USAGE_KEY in data:
-            data = USAGE_ONLY_EVENT.sub(b"", data)
-        self._client.write(data, head, is_last)
+        if self._events:
+            if self._hides_usage and USAGE_KEY in data:
+                data = USAGE_ONLY_EVENT.sub(b"", data)
+            gap_s, self._heard_at = connection.heard_at - self._heard_at, connection.heard_at
+            if self._awaits_token:
+                if self._api.first_token_mark in data:
+                    self._awaits_token = False
+                    self._placement.first_token(connection.heard_at)
+            elif not is_last and self._pacer.holds(self._client, data, gap_s):
+                return
+        self._client.write(self._pacer.take(self._client) + data, head, is_last)
         if is_last:
             if self._events and any(end.startswith(ERROR_STARTS) for end in self._latest):
                 self.status = 502

@@ -1,6 +1,8 @@
 """What reaches a worker, and what comes back."""
 
+import contextlib
 import json
+import re
 
 import pytest
 
@@ -122,3 +124,17 @@ def test_stats_and_metrics_hold_no_prompt_text(router):
     assert router.stats()["totals"]["requests"] == 1
     assert 'kvlane_requests_total{tenant="default"} 1.0' in router.http.get("/metrics").text
     assert "private" not in json.dumps(router.stats()) + router.log.read_text()
+
+
+@pytest.mark.parametrize("others", [0, 20])
+def test_a_fast_stream_arrives_whole_and_in_order_however_many_run_beside_it(router, workers, others):
+    with contextlib.ExitStack() as connections:
+        for worker in workers:
+            worker.mode = "hold-stream"
+        for _ in range(others):
+            read_until(connections.enter_context(router.send(request_for(CHAT, stream=True))), b" word")
+        for worker in workers:
+            worker.mode = "count"
+        text = router.post(stream=True).text
+    assert re.findall(r"#(\d+)", text) == [str(number) for number in range(100)]
+    assert text.endswith("[DONE]\n\n")

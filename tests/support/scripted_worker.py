@@ -31,7 +31,7 @@ class Received:
 
 class ScriptedWorker:
     """`mode` is one of: ok, hold (before any byte), hold-stream (after one token),
-    die, die-in-stream, error, error-event, flood.
+    die, die-in-stream, error, error-event, count, flood.
     """
 
     def __init__(self, models=("mock",), kv_tokens=10_000_000, key=None):
@@ -113,6 +113,9 @@ class ScriptedWorker:
             return response
         if mode == "hold-stream":
             await self._released.wait()
+        for number in range(100 if mode == "count" else 0):
+            await response.write(token.replace(b" word", b"#%d" % number))
+            await asyncio.sleep(0.015 if number % 20 == 0 else 0.001)
         while mode == "flood" and self.flooded_bytes < 100_000_000:
             await response.write(token * 1000)
             self.flooded_bytes += len(token) * 1000
