@@ -15,6 +15,7 @@ from ..proto.errors import UserError
 from ..router.apis import API_BY_PATH
 from ..router.upstream import Upstream
 from .agent_bodies import agent_bodies
+from .mock_replies import WORD
 from .peer_routers import Started, free_port, router_command, started
 
 WORKERS = 4
@@ -144,7 +145,7 @@ async def _drive(target: Target, api: str, clients: list[Iterator[bytes]], secon
             async with asyncio.timeout(REPLY_TIMEOUT_S):
                 status, reply = await target.upstream.fetch(b"POST", PATHS[api], HEADERS, [body])
             latencies.append(perf_counter() - sent)
-            if status != 200 or b'"usage"' not in reply:
+            if status != 200 or WORD.encode() not in reply:
                 return False
             if perf_counter() > deadline:
                 break
