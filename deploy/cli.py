@@ -62,7 +62,7 @@ def up(
         list[str] | None,
         Argument(
             metavar="[MODEL] [-- VLLM FLAGS]",
-            help=f"A Hugging Face name or a folder; by default {DEFAULT_MODEL}. Flags after -- go to vllm serve.",
+            help="A Hugging Face name or a folder; by default SmolLM2 135M. Flags after -- go to vllm serve.",
         ),
     ] = None,
     workers: Annotated[

@@ -35,6 +35,8 @@ class Upstream:
             self.url = form["url"].lower()
             address = urlsplit(self.url)
             self._uses_tls = address.scheme == "https"
+            if not (address.hostname or "").encode("idna"):  # raises for an empty or overlong label
+                raise ValueError
             self._address = (address.hostname or "", address.port or (443 if self._uses_tls else 80))
         except ValueError:
             raise UserError(f"{spec[:200]!r} is not a worker's address. Write it as http://HOST:PORT.") from None

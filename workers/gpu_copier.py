@@ -12,7 +12,8 @@ import triton.language as tl
 
 UNIT_BYTES = 16  # Addresses are in these units, which lets the compiler use its widest loads and stores.
 TILE_BYTES = 64 << 10
-PROGRAMS = 8
+BYTES_IN_FLIGHT = 512 << 10  # several times what PCIe needs to stay full
+MAX_PROGRAMS = 32
 WARPS = 16
 
 
@@ -57,11 +58,12 @@ class BlockKernel:
             raise ValueError(f"KV pages must be aligned to {UNIT_BYTES} bytes")
         self._tiles = (table // UNIT_BYTES).to(self._origin.device)
         self._tile_words = triton.next_power_of_2(max(length for *_, length in tiles) // 8)
+        self._programs = min(MAX_PROGRAMS, BYTES_IN_FLIGHT * len(tiles) // in_slot)
 
     def launch(self, pool: torch.Tensor, blocks: Sequence[int], offsets: Sequence[int], to_pool: bool) -> None:
         places = torch.tensor([blocks, offsets], dtype=torch.int64)
         places[1] //= UNIT_BYTES
-        _move[(PROGRAMS,)](
+        _move[(self._programs,)](
             self._origin,
             pool.view(torch.int64),
             places.to(self._origin.device),

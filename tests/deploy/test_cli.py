@@ -31,6 +31,7 @@ def refusal(*arguments, tmp_path):
         (["up", ".", "--", "--port", "1"], "Remove --port"),
         (["router"], "--worker http://"),
         (["router", "--port=0", "--worker", "localhost:8001"], "Write it as http://HOST:PORT"),
+        (["router", "--port=0", "--worker", "http://a..b:8001"], "Write it as http://HOST:PORT"),
         (["router", "--port=0", *WORKER, *WORKER], "already a worker"),
         (["router", "--port=0", *WORKER, "--policy", "best"], "round-robin"),
         (["router", "--port=0", *WORKER, "--host", "0.0.0.0"], "Set --api-key"),
