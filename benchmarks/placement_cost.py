@@ -4,10 +4,10 @@ python -m kvlane.benchmarks.placement_cost [time|memory]
 """
 
 import random
-import resource
 import statistics
 import sys
 from collections import deque
+from pathlib import Path
 from time import perf_counter
 
 from ..router.dispatcher import Dispatcher, Job
@@ -62,7 +62,8 @@ def peak_memory_mb(prompts: int) -> float:
         placement = dispatcher.submit(job_for(number, chance.choice((500, 5000, 50_000))), 1 + number)
         assert placement
         dispatcher.finish(placement, 2 + number, Usage(placement.need.tokens, 0, 10), True)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    # Not getrusage, whose peak is inherited from the parent process.
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
 def main(parts: list[str]) -> None:
