@@ -38,18 +38,12 @@ class Placement:
         for cache in self._caches:
             cache.hold(pieces)
 
-        parent = need.lineage.parent
-        if parent:
-            parent.worker.thinking.remove(parent.end)
         self._is_large = need.tokens > SMALL_SHARE * (worker.cache.reported_tokens or math.inf)
-        if self._is_large:
-            worker.rates.learn_gap(
-                need.now - need.waited_s - parent.finished_at if parent and parent.finished_at else math.inf
-            )
+        self._note_return(need.lineage.parent)
 
         self._prefill = Prefill(worker, need.lineage.known_size, worker.prefill_ends_at + cost.load_s, streams)
-        follows_leader = need.lineage.leader and 2 * need.lineage.known_size > need.prompt.size
-        prefill = need.lineage.leader if need.lineage.leader and follows_leader else self._prefill
+        leader = need.lineage.leader
+        prefill = leader if leader and 2 * need.lineage.known_size > need.prompt.size else self._prefill
         self.visit = Visit(worker, need.prompt.end, need.prompt.size, need.tokens, prefill)
 
     @property
@@ -81,6 +75,13 @@ class Placement:
         if succeeded and self._is_large and (within_s := self.worker.rates.return_within_s()):
             self.worker.thinking.add(visit.end, idle_tokens, now, within_s)
 
+    def _note_return(self, parent: Visit | None) -> None:
+        if parent:
+            parent.worker.thinking.remove(parent.end)
+        if self._is_large:
+            arrived_at = self.need.now - self.need.waited_s
+            self.worker.rates.learn_gap(arrived_at - parent.finished_at if parent and parent.finished_at else math.inf)
+
     def _pieces(self, tokens: int, output_tokens: int) -> Pieces:
         prompt, parent = self.need.prompt, self.need.lineage.parent
         per_byte = tokens / (prompt.size or 1)
@@ -89,9 +90,8 @@ class Placement:
             pieces[parent.end] = 0.0  # its tokens are part of this prompt's pieces now
         # Only whole blocks count. This can be negative, which keeps the sum right.
         block_size = self.worker.profile.block_size
-        pieces[prompt.end] = (tokens + output_tokens) // block_size * block_size - CUTS[
-            len(prompt.links) - 1
-        ] * per_byte
+        in_whole_blocks = (tokens + output_tokens) // block_size * block_size
+        pieces[prompt.end] = in_whole_blocks - CUTS[len(prompt.links) - 1] * per_byte
         return pieces
 
     def _end_prefill(self) -> None:

@@ -10,11 +10,14 @@ import torch
 import triton
 import triton.language as tl
 
+from .pages import block_bytes
+
 UNIT_BYTES = 16  # Addresses are in these units, which lets the compiler use its widest loads and stores.
 TILE_BYTES = 64 << 10
 BYTES_IN_FLIGHT = 512 << 10  # several times what PCIe needs to stay full
 MAX_PROGRAMS = 32
 WARPS = 16
+SLEEP_ABOVE_BYTES = 512 << 20  # For a shorter copy the thread spins, as waking would add a tenth to its time.
 
 
 @triton.jit(do_not_specialize=["block_count", "tile_count"], do_not_specialize_on_alignment=["places", "tiles"])
@@ -79,6 +82,7 @@ class BlockKernel:
 class GpuCopier:
     def __init__(self, runs: Sequence[torch.Tensor]) -> None:
         self._kernel = BlockKernel(runs)
+        self._block_bytes = block_bytes(runs)
         self._stream = torch.cuda.Stream(runs[0].device, priority=-1)
         for to_pool in (True, False):  # compile now, not under the first request
             self.copy(runs[0], [], [], to_pool=to_pool)
@@ -97,6 +101,6 @@ class GpuCopier:
             after.synchronize()
         with torch.cuda.stream(self._stream):
             self._kernel.launch(pool, blocks, offsets, to_pool)
-            finished = torch.cuda.Event(blocking=True)  # sleeps, where a plain event would spin on a core
+            finished = torch.cuda.Event(blocking=len(blocks) * self._block_bytes > SLEEP_ABOVE_BYTES)
             finished.record()
         finished.synchronize()
