@@ -17,7 +17,7 @@ TILE_BYTES = 64 << 10
 BYTES_IN_FLIGHT = 512 << 10  # several times what PCIe needs to stay full
 MAX_PROGRAMS = 32
 WARPS = 16
-SLEEP_ABOVE_BYTES = 512 << 20  # For a shorter copy the thread spins, as waking would add a tenth to its time.
+SLEEP_ABOVE_BYTES = 512 << 20  # For a shorter copy the thread spins, since waking takes a good part of it.
 
 
 @triton.jit(do_not_specialize=["block_count", "tile_count"], do_not_specialize_on_alignment=["places", "tiles"])
