@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from ..deploy import warden
-from ..deploy.ports import claim
+from ..deploy.ports import free_port
 from ..proto.errors import UserError
 
 # name -> requirement, command
@@ -39,11 +39,6 @@ class Started:
     def memory_bytes(self) -> int:
         """Of the largest process, which leaves out uvx."""
         return max(process.memory_info().rss for process in self._tree())
-
-
-def free_port() -> int:
-    with claim("127.0.0.1", 0) as claimed:
-        return claimed.getsockname()[1]
 
 
 def router_command(name: str, port: int, workers: list[str]) -> list[str]:

@@ -11,12 +11,13 @@ from time import perf_counter
 from msgspec import Struct, structs
 from rich.table import Table
 
+from ..deploy.ports import free_port
 from ..proto.errors import UserError
 from ..router.apis import API_BY_PATH
 from ..router.upstream import Upstream
 from .agent_bodies import agent_bodies
 from .mock_replies import WORD
-from .peer_routers import Started, free_port, router_command, started
+from .peer_routers import Started, router_command, started
 
 WORKERS = 4
 CLIENTS = 16

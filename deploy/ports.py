@@ -22,3 +22,9 @@ def claim(host: str, port: int) -> socket.socket:
             raise UserError(f"Port {port} is in use. Stop what is using it, or choose another with --port.") from None
         raise UserError(f"Cannot listen on {host} port {port}: {error.strerror}. Check --host and --port.") from None
     return claimed
+
+
+def free_port() -> int:
+    """For a server that cannot share a claimed port. Unlike a claim, it is not held."""
+    with claim("127.0.0.1", 0) as claimed:
+        return claimed.getsockname()[1]

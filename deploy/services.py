@@ -10,7 +10,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +28,7 @@ SETTINGS_VARIABLE = "KVLANE_ROUTER_SETTINGS"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def run_until_signal(
-    work: Coroutine[Any, Any, None], run: Callable[[Coroutine[Any, Any, bool]], bool] = uvloop.run
-) -> bool:
+def run_until_signal(work: Coroutine[Any, Any, None]) -> bool:
     """Cancels `work` at the first stop signal, and lets it clean up. Returns whether it finished by itself."""
 
     async def main() -> bool:
@@ -42,7 +40,7 @@ def run_until_signal(
             await task
         return not task.cancelled()
 
-    return run(main())
+    return uvloop.run(main())
 
 
 def run_router(settings: RouterSettings) -> None:

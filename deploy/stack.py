@@ -66,7 +66,7 @@ async def running(plan: Plan, settings: RouterSettings, console: Console) -> Asy
         settings = msgspec.structs.replace(
             settings,
             port=router_port,
-            workers=[f"worker-{index}=http://127.0.0.1:{port}" for index, port in enumerate(worker_ports)],
+            workers=[f"{_worker_name(index)}=http://127.0.0.1:{port}" for index, port in enumerate(worker_ports)],
             store=str(folder / "store.sock"),
             secret=settings.secret or secrets.token_urlsafe(32),
         )
@@ -99,6 +99,11 @@ async def running(plan: Plan, settings: RouterSettings, console: Console) -> Asy
                 shutil.rmtree(folder, ignore_errors=True)
 
 
+def _worker_name(index: int) -> str:
+    """The same in the router's reports and among the processes, which is how readiness is matched."""
+    return f"worker-{index}"
+
+
 def _specs(plan: Plan, settings: RouterSettings, worker_ports: list[int]) -> list[Spec]:
     assert settings.store and settings.secret
     service, secret = [sys.executable, "-m", services.__name__], {SECRET_VARIABLE: settings.secret}
@@ -108,7 +113,7 @@ def _specs(plan: Plan, settings: RouterSettings, worker_ports: list[int]) -> lis
         Spec("router", [*service, "router"], router_environment, settings.shutdown_timeout_s + 2),
         *(
             Spec(
-                f"worker-{index}",
+                _worker_name(index),
                 launch.command(plan.model, port, settings.store, devices, plan.vllm_flags),
                 launch.environment(devices) | secret,
                 after=_neighbour_before(plan, index),
@@ -121,7 +126,7 @@ def _specs(plan: Plan, settings: RouterSettings, worker_ports: list[int]) -> lis
 
 def _neighbour_before(plan: Plan, index: int) -> str | None:
     devices = plan.workers[index]
-    neighbours = [f"worker-{earlier}" for earlier in range(index) if plan.workers[earlier] == devices]
+    neighbours = [_worker_name(earlier) for earlier in range(index) if plan.workers[earlier] == devices]
     return neighbours[-1] if neighbours and launch.must_start_alone(devices, plan.vllm_flags) else None
 
 

@@ -35,6 +35,11 @@ class Need(Struct):
     is_overdue: bool  # it may now evict active conversations, and so they take turns
     now: float
 
+    @property
+    def is_mostly_known(self) -> bool:
+        """Whether over half of the prompt is a prefix that has been seen before."""
+        return 2 * self.lineage.known_size > self.prompt.size
+
     def is_within_bound(self, worker: Worker) -> bool:
         share = worker.weight / self.group.weight_up * (self.group.context_tokens + self.tokens)
         return worker.context_tokens < max(LOAD_BOUND * share, (ALWAYS_ROOM_FOR - 0.5) * self.tokens)

@@ -43,7 +43,7 @@ class Placement:
 
         self._prefill = Prefill(worker, need.lineage.known_size, worker.prefill_ends_at + cost.load_s, streams)
         leader = need.lineage.leader
-        prefill = leader if leader and 2 * need.lineage.known_size > need.prompt.size else self._prefill
+        prefill = leader if leader and need.is_mostly_known else self._prefill
         self.visit = Visit(worker, need.prompt.end, need.prompt.size, need.tokens, prefill)
 
     @property

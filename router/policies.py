@@ -63,7 +63,7 @@ def _usual(need: Need, holder: Worker | None) -> tuple[Worker, str]:
         if is_alone or need.is_within_bound(holder):
             return holder, "conversation"
     is_being_prefilled = lineage.leader and lineage.leader.ends_at > need.now + MARGIN_S
-    if holder and is_being_prefilled and 2 * lineage.known_size > prompt.size and need.is_within_bound(holder):
+    if holder and is_being_prefilled and need.is_mostly_known and need.is_within_bound(holder):
         return holder, "prefix"
     home = need.group.home(need.home_key, need.avoid)
     if need.is_within_bound(home):

@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvlane.deploy import warden
+from kvlane.deploy.ports import free_port
 from kvlane.workers import launch
-from support.processes import free_port, wait_for
+from support.processes import wait_for
 from support.real_stack import system_prompt
 from support.router_process import CHAT, SECRET, RouterProcess
 from support.tiny_model import save_tiny_model
