@@ -1,17 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+STUBS ?= proto
 READY := .venv/.ready
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test test-quick lint setup pins
+.PHONY: servers demo test test-quick lint setup pins stubs
 
 demo: $(READY)
 	$(BIN)/kvlane demo
 
-test: $(READY)
+test: $(READY) servers
 	$(BIN)/pytest
 
-test-quick: $(READY)
+test-quick: $(READY) servers
 	$(BIN)/pytest -m "not vllm"
 
 lint: $(READY)
@@ -20,6 +21,14 @@ lint: $(READY)
 	$(BIN)/pyright
 
 setup: $(READY)
+
+servers:
+	@command -v redis-server >/dev/null && command -v ip >/dev/null || \
+		{ $(AS_ROOT) apt-get update && $(AS_ROOT) apt-get install -y redis-server iproute2; }
+
+stubs:
+	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(STUBS) --pyi_out=$(STUBS) --grpc_python_out=$(STUBS) node.proto
+	sed -i 's/^import node_pb2/from . import node_pb2/' $(STUBS)/node_pb2_grpc.py
 
 pins: $(BIN)/uv
 	$(BIN)/uv pip compile -q --upgrade --universal --python-version 3.11 --no-header --no-annotate \

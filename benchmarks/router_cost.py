@@ -16,8 +16,9 @@ from ..proto.errors import UserError
 from ..router.apis import API_BY_PATH
 from ..router.upstream import Upstream
 from .agent_bodies import agent_bodies
+from .children import Started, started
 from .mock_replies import WORD
-from .peer_routers import Started, router_command, started
+from .peer_routers import router_command
 
 WORKERS = 4
 CLIENTS = 16

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -11,9 +11,8 @@ from ..proto.errors import UserError
 from ..proto.secret import SECRET_VARIABLE
 from ..router.settings import RouterSettings
 from ..workers.launch import DEFAULT_MODEL
-
-if TYPE_CHECKING:
-    from rich.console import Console
+from . import bench_cli, store_cli, store_options
+from .terminal import console
 
 DEFAULTS = RouterSettings()
 
@@ -23,8 +22,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-bench = typer.Typer(help="Measure kvlane.", no_args_is_help=True)
-app.add_typer(bench, name="bench")
+app.add_typer(store_cli.app, name="store")
+app.add_typer(bench_cli.app, name="bench")
 
 Host = Annotated[str, Option(help="Address to listen on. Any but loopback needs --api-key.")]
 Port = Annotated[int, Option(min=0, max=65535, help="Port to listen on; 0 takes a free one.")]
@@ -51,7 +50,7 @@ def demo() -> None:
     from . import demo, services, stack
 
     plan = stack.plan_for_this_machine(DEFAULT_MODEL, 2, 512 << 20, ["--kv-cache-memory-bytes=512M"])
-    if not services.run_until_signal(demo.play(plan, _console())):
+    if not services.run_until_signal(demo.play(plan, console())):
         raise typer.Exit(130)
 
 
@@ -68,9 +67,6 @@ def up(
     workers: Annotated[
         int | None, Option(min=1, max=256, help="By default one for each GPU, or two on the CPU.")
     ] = None,
-    dram: Annotated[
-        str | None, Option(metavar="SIZE", help="Size of the shared KV pool. By default half the spare memory.")
-    ] = None,
     host: Host = DEFAULTS.host,
     port: Port = DEFAULTS.port,
     api_keys: ApiKeys = None,
@@ -80,6 +76,18 @@ def up(
     worker_timeout: WorkerTimeout = DEFAULTS.worker_timeout_s,
     ssl_certfile: Certificate = None,
     ssl_keyfile: PrivateKey = None,
+    dram: store_options.Dram = None,
+    disk: store_options.Disk = None,
+    disk_size: store_options.DiskSize = None,
+    disk_writes: store_options.DiskWrites = None,
+    ttl: store_options.Ttl = "5m",
+    ttl_policy: store_options.TtlPolicy = store_cli.DEFAULTS.policy,
+    max_age: store_options.MaxAge = None,
+    quotas: store_options.Quotas = None,
+    redis: store_options.Redis = None,
+    store_host: store_options.Host = store_cli.DEFAULTS.host,
+    store_port: store_options.Port = 0,
+    data_port: store_options.DataPort = 0,
 ) -> None:
     """Run a router, a KV store and vLLM workers on this machine."""
     from . import services, stack
@@ -89,9 +97,10 @@ def up(
     model = flags.pop(0) if flags and not flags[0].startswith("-") else DEFAULT_MODEL
     if flags and not flags[0].startswith("-"):
         raise UserError(f"Unexpected argument {flags[0]!r}. Give one model, and any vLLM flags after --.")
-    settings = _router_settings(context.params, [])
+    settings = _router_settings(context.params, [], [])
+    store = store_options.store_settings(context.params, store_host, store_port)
     plan = stack.plan_for_this_machine(model, workers, None if dram is None else parse_size("--dram", dram), flags)
-    services.run_until_signal(stack.serve(plan, settings, _console()))
+    services.run_until_signal(stack.serve(plan, settings, store, console()))
 
 
 @app.command()
@@ -99,6 +108,10 @@ def router(
     context: typer.Context,
     workers: Annotated[
         list[str] | None, Option("--worker", metavar="[NAME=]URL", help="A running vLLM server; repeat for more.")
+    ] = None,
+    stores: Annotated[
+        list[str] | None,
+        Option("--store", metavar="HOST:PORT", help="A kvlane store that workers are attached to; repeat for more."),
     ] = None,
     host: Host = DEFAULTS.host,
     port: Port = DEFAULTS.port,
@@ -115,40 +128,16 @@ def router(
 
     if not workers and not os.environ.get(SECRET_VARIABLE):
         raise UserError("Name the vLLM servers, as in: kvlane router --worker http://127.0.0.1:8001")
-    services.run_router(_router_settings(context.params, workers or []))
+    services.run_router(_router_settings(context.params, workers or [], stores or []))
 
 
-@bench.command("router")
-def bench_router(
-    apis: Annotated[str, Option(help="APIs to measure.")] = "chat,completions,responses,messages",
-    sizes: Annotated[list[int] | None, Option("--kb", min=1, max=50_000, help="A body size; repeat for more.")] = None,
-    peers: Annotated[str, Option(help="Routers to compare with, or none.")] = "smg,sglang-router,vllm-router",
-    seconds: Annotated[float, Option(min=0.1, max=600, help="Length of each of a case's three rounds.")] = 1.5,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
-) -> None:
-    """Measure CPU a request, added latency and memory, beside other routers, on mock workers."""
-    import msgspec
-    import uvloop
-
-    from ..benchmarks import router_cost
-
-    cases = router_cost.cases_for(apis.split(","), sizes or [1, 100, 500])
-    names = [] if peers == "none" else peers.split(",")
-    results = uvloop.run(router_cost.measure(cases, names, seconds, lambda line: typer.echo(line, err=True)))
-    if as_json:
-        typer.echo(msgspec.json.encode(results))
-    else:
-        console = _console()
-        console.width = max(console.width, 160)
-        console.print(router_cost.table_of(results))
-
-
-def _router_settings(options: dict[str, Any], workers: list[str]) -> RouterSettings:
+def _router_settings(options: dict[str, Any], workers: list[str], stores: list[str]) -> RouterSettings:
     """From the options that `up` and `router` share."""
     from .units import parse_size
 
     return RouterSettings(
         workers=workers,
+        stores=stores,
         api_keys=list(options["api_keys"] or ()),
         max_body_bytes=parse_size("--max-body", options["max_body"]),
         queue_timeout_s=options["queue_timeout"],
@@ -156,12 +145,6 @@ def _router_settings(options: dict[str, Any], workers: list[str]) -> RouterSetti
         secret=os.environ.get(SECRET_VARIABLE, "").strip() or None,
         **{name: options[name] for name in ("host", "port", "policy", "ssl_certfile", "ssl_keyfile")},
     )
-
-
-def _console() -> "Console":
-    from rich.console import Console
-
-    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import httpx
 from rich.console import Console
 
+from ..kvstore.settings import StoreSettings
 from ..proto.errors import UserError
 from ..router.settings import RouterSettings
 from .plan import Plan
@@ -42,7 +43,7 @@ TURNS = (
 
 
 async def play(plan: Plan, console: Console) -> None:
-    async with running(plan, RouterSettings(port=0), console) as stack:
+    async with running(plan, RouterSettings(port=0), StoreSettings(port=0), console) as stack:
         messages = [{"role": "system", "content": SYSTEM_PROMPT}]
         console.print(
             "\n" + ROW.format("turn", "worker", "prompt", "from GPU", "from DRAM", "computed", "first token"),

@@ -17,7 +17,7 @@ class Machine:
 
 
 def inspect_machine() -> Machine:
-    return Machine(_gpus(), len(os.sched_getaffinity(0)), _free_bytes())
+    return Machine(_gpus(), len(os.sched_getaffinity(0)), free_bytes())
 
 
 def _gpus() -> list[str]:
@@ -34,7 +34,7 @@ def _gpus() -> list[str]:
     return [name for name in map(str.strip, visible.split(",")) if name not in ("", "-1")]
 
 
-def _free_bytes() -> int:
+def free_bytes() -> int:
     """A container's limit counts too, though it sees the whole host's memory."""
     free = psutil.virtual_memory().available
     try:

@@ -48,16 +48,20 @@ def make_plan(
             f"Too little memory: the workers need about {show_size(needed)}, and {show_size(machine.free_bytes)} "
             "is free. Free some, or lower --workers."
         )
-    if pool_bytes is None:
-        pool_bytes = int(spare * POOL_SHARE) if machine.gpus else min(int(spare * POOL_SHARE), CPU_POOL_BYTES)
-    elif pool_bytes < MIN_POOL_BYTES:
-        raise UserError(f"--dram of {show_size(pool_bytes)} is too small to be of use. Give a unit, as in 200GB.")
-    elif pool_bytes > spare:
+    if pool_bytes is None and not machine.gpus:
+        pool_bytes = min(int(spare * POOL_SHARE), CPU_POOL_BYTES)
+    return Plan(model, devices, size_pool(pool_bytes, spare), vllm_flags)
+
+
+def size_pool(asked: int | None, spare: int) -> int:
+    size = int(spare * POOL_SHARE) if asked is None else asked
+    if size < MIN_POOL_BYTES:
+        raise UserError(f"--dram of {show_size(size)} is too small to be of use. Give a unit, as in 200GB.")
+    if size > spare:
         raise UserError(
-            f"Too little memory for a pool of {show_size(pool_bytes)}: {show_size(spare)} is left beside the workers. "
-            "Lower --dram."
+            f"Too little memory for a pool of {show_size(size)}: {show_size(spare)} is spare. Lower --dram."
         )
-    return Plan(model, devices, pool_bytes >> 20 << 20, vllm_flags)
+    return size >> 20 << 20
 
 
 def _share_gpus(gpus: list[str], ranks: int, workers: int | None) -> list[Devices]:

@@ -6,7 +6,7 @@ import socket
 from ..proto.errors import UserError
 
 
-def claim(host: str, port: int) -> socket.socket:
+def claim(host: str, port: int, flag: str = "--port") -> socket.socket:
     """A bound socket that is not listening. Port 0 takes any free one.
 
     While it is open the kernel gives the port to nobody by chance, yet a child that asks for it by number can listen
@@ -19,8 +19,8 @@ def claim(host: str, port: int) -> socket.socket:
     except OSError as error:
         claimed.close()
         if error.errno == errno.EADDRINUSE:
-            raise UserError(f"Port {port} is in use. Stop what is using it, or choose another with --port.") from None
-        raise UserError(f"Cannot listen on {host} port {port}: {error.strerror}. Check --host and --port.") from None
+            raise UserError(f"Port {port} is in use. Stop what is using it, or choose another with {flag}.") from None
+        raise UserError(f"Cannot listen on {host} port {port}: {error.strerror}. Check the host and {flag}.") from None
     return claimed
 
 

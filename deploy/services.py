@@ -1,7 +1,6 @@
 """The store and the router as processes.
 
-python -m kvlane.deploy.services store SOCKET POOL_BYTES
-python -m kvlane.deploy.services router    # with its settings, which hold keys, in the environment
+python -m kvlane.deploy.services store|router    # with the settings, which hold keys, in the environment
 """
 
 import asyncio
@@ -11,20 +10,19 @@ import os
 import signal
 import sys
 from collections.abc import Coroutine
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import uvloop
 
-from ..kvstore.daemon import Daemon
+from ..kvstore.settings import StoreSettings
 from ..proto.errors import UserError
 from ..proto.secret import cluster_secret
-from ..router.app import Router
 from ..router.settings import RouterSettings
 from .ports import claim
 
-SETTINGS_VARIABLE = "KVLANE_ROUTER_SETTINGS"
+SETTINGS_VARIABLE = "KVLANE_SETTINGS"
+LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -44,16 +42,30 @@ def run_until_signal(work: Coroutine[Any, Any, None]) -> bool:
 
 
 def run_router(settings: RouterSettings) -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    from ..router.app import Router
+
+    logging.basicConfig(level=logging.INFO, format=LOG_FORMAT)
     with claim(settings.host, settings.port) as listener:
         settings = msgspec.structs.replace(settings, port=listener.getsockname()[1])
         run_until_signal(Router(settings).serve(listener))
 
 
+def run_store(settings: StoreSettings) -> None:
+    from ..kvstore.app import serve
+
+    logging.basicConfig(level=logging.INFO, format=LOG_FORMAT)
+    with (
+        claim(settings.host, settings.port) as control,
+        claim(settings.host, settings.data_port, "--data-port") as data,
+    ):
+        settings = msgspec.structs.replace(settings, port=control.getsockname()[1])
+        run_until_signal(serve(settings, cluster_secret(), data))
+
+
 if __name__ == "__main__":
     try:
         if sys.argv[1] == "store":
-            run_until_signal(Daemon(int(sys.argv[3]), cluster_secret()).serve(Path(sys.argv[2])))
+            run_store(msgspec.json.decode(os.environ[SETTINGS_VARIABLE], type=StoreSettings))
         else:
             run_router(msgspec.json.decode(os.environ[SETTINGS_VARIABLE], type=RouterSettings))
     except UserError as error:

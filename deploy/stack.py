@@ -18,6 +18,9 @@ import httpx
 import msgspec
 from rich.console import Console
 
+from ..kvstore.disk_folder import claim_folder
+from ..kvstore.settings import StoreSettings
+from ..proto.addresses import local_address
 from ..proto.errors import UserError
 from ..proto.secret import SECRET_VARIABLE
 from ..router.app import Router
@@ -32,6 +35,7 @@ from .supervisor import Spec, Supervised
 
 START_TIMEOUT_S = 7200  # a large model may have to be downloaded
 PROGRESS_INTERVAL_S = 30
+STORE_GRACE_S = 15  # to finish writing to its disk
 
 
 @dataclass
@@ -54,20 +58,27 @@ def plan_for_this_machine(model: str, workers: int | None, pool_bytes: int | Non
 
 
 @contextlib.asynccontextmanager
-async def running(plan: Plan, settings: RouterSettings, console: Console) -> AsyncIterator[Stack]:
+async def running(plan: Plan, settings: RouterSettings, store: StoreSettings, console: Console) -> AsyncIterator[Stack]:
     """Enters once every part is ready. However it is left, nothing stays running."""
     Router(settings)  # checks the settings before anything starts
+    if store.disk:
+        os.close(claim_folder(Path(store.disk)))
     async with contextlib.AsyncExitStack() as resources:
-        router_port, *worker_ports = (
+        addresses = [(settings.host, settings.port), (store.host, store.port, "--store-port")]
+        router_port, store_port, *worker_ports = (
             resources.enter_context(claim(*address)).getsockname()[1]
-            for address in [(settings.host, settings.port), *[("127.0.0.1", 0)] * len(plan.workers)]
+            for address in [*addresses, *[("127.0.0.1", 0)] * len(plan.workers)]
         )
         folder = Path(tempfile.mkdtemp(prefix="kvlane-"))  # private to this user
+        store = msgspec.structs.replace(
+            store, socket=str(folder / "store.sock"), dram_bytes=plan.pool_bytes, port=store_port
+        )
         settings = msgspec.structs.replace(
             settings,
             port=router_port,
             workers=[f"{_worker_name(index)}=http://127.0.0.1:{port}" for index, port in enumerate(worker_ports)],
-            store=str(folder / "store.sock"),
+            stores=[local_address(store.host, store_port)],
+            secret_lasts=bool(settings.secret),
             secret=settings.secret or secrets.token_urlsafe(32),
         )
         admin = httpx.AsyncClient(
@@ -77,7 +88,7 @@ async def running(plan: Plan, settings: RouterSettings, console: Console) -> Asy
             trust_env=False,
         )
         processes = {
-            spec.name: Supervised(spec, folder, console.print) for spec in _specs(plan, settings, worker_ports)
+            spec.name: Supervised(spec, folder, console.print) for spec in _specs(plan, settings, store, worker_ports)
         }
         stack = Stack(settings.url, folder, processes, await resources.enter_async_context(admin))
         console.print(plan.describe())
@@ -104,17 +115,19 @@ def _worker_name(index: int) -> str:
     return f"worker-{index}"
 
 
-def _specs(plan: Plan, settings: RouterSettings, worker_ports: list[int]) -> list[Spec]:
-    assert settings.store and settings.secret
+def _specs(plan: Plan, settings: RouterSettings, store: StoreSettings, worker_ports: list[int]) -> list[Spec]:
+    assert settings.secret
     service, secret = [sys.executable, "-m", services.__name__], {SECRET_VARIABLE: settings.secret}
-    router_environment = {services.SETTINGS_VARIABLE: msgspec.json.encode(settings).decode()}
+    for_router, for_store = (
+        {services.SETTINGS_VARIABLE: msgspec.json.encode(chosen).decode()} for chosen in (settings, store)
+    )
     return [
-        Spec("store", [*service, "store", settings.store, str(plan.pool_bytes)], secret),
-        Spec("router", [*service, "router"], router_environment, settings.shutdown_timeout_s + 2),
+        Spec("store", [*service, "store"], for_store | secret, STORE_GRACE_S),
+        Spec("router", [*service, "router"], for_router, settings.shutdown_timeout_s + 2),
         *(
             Spec(
                 _worker_name(index),
-                launch.command(plan.model, port, settings.store, devices, plan.vllm_flags),
+                launch.command(plan.model, port, store.socket, devices, plan.vllm_flags),
                 launch.environment(devices) | secret,
                 after=_neighbour_before(plan, index),
                 phases=launch.START_PHASES,
@@ -157,8 +170,8 @@ async def _wait_until_ready(stack: Stack, tasks: list[asyncio.Task[None]], conso
             raise UserError(f"The workers were not ready after {START_TIMEOUT_S} s. Their logs are in {stack.folder}")
 
 
-async def serve(plan: Plan, settings: RouterSettings, console: Console) -> None:
-    async with running(plan, settings, console) as stack:
+async def serve(plan: Plan, settings: RouterSettings, store: StoreSettings, console: Console) -> None:
+    async with running(plan, settings, store, console) as stack:
         console.print(f"Ready at {stack.url} (process {os.getpid()}; logs in {stack.folder}). Ctrl-C stops everything.")
         try:
             await asyncio.Future()

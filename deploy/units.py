@@ -1,9 +1,10 @@
-"""Sizes as people write them."""
+"""Sizes and times as people write them."""
 
 import re
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
+from ..proto.durations import seconds_in
 from ..proto.errors import UserError
 
 
@@ -15,6 +16,12 @@ def parse_size(flag: str, text: str) -> int:
     except ValidationError:
         pass
     raise UserError(f"{flag} must be a size above zero, such as 200GB or 1.5TiB, not {text!r}.")
+
+
+def parse_duration(flag: str, text: str) -> float:
+    if not (seconds := seconds_in(text)):
+        raise UserError(f"{flag} must be a time above zero, such as 90s, 5m or 1h, not {text!r}.")
+    return seconds
 
 
 def show_size(size: float) -> str:

@@ -34,8 +34,8 @@ class StoreClient:
         self._pool_id = ""
         self._paused_until = 0.0
 
-    def match(self, chains: list[list[bytes]]) -> list[int]:
-        return self._call(wire.Match(chains), wire.Matched).counts
+    def look_up(self, request: wire.Lookup | wire.Poll) -> wire.Found | wire.Fetching:
+        return self._call(request, (wire.Found, wire.Fetching))
 
     def deposit(self, receipts: list[Receipt]) -> None:
         self._call(wire.Deposit(receipts), wire.Done)
@@ -76,7 +76,7 @@ class StoreClient:
             self._socket.close()
         self._socket = None
 
-    def _call(self, request: wire.Request, expected: type[R]) -> R:
+    def _call(self, request: wire.Request, expected: type[R] | tuple[type[R], ...]) -> R:
         with self._failing_cleanly():
             # Only a grant is tied to its connection; any other call may go to a restarted store.
             if isinstance(request, wire.Commit | wire.Release) or self.is_connected():
@@ -108,7 +108,9 @@ class StoreClient:
             raise StoreUnavailable(f"{self._path}: {error}") from error
 
 
-def _exchange(connection: socket.socket, request: wire.Request, expected: type[R]) -> tuple[R, list[int]]:
+def _exchange(
+    connection: socket.socket, request: wire.Request, expected: type[R] | tuple[type[R], ...]
+) -> tuple[R, list[int]]:
     connection.sendall(wire.frame(request))
     start, descriptors, _, _ = socket.recv_fds(connection, wire.FRAME_HEADER.size, 1)
     header = start + _read(connection, wire.FRAME_HEADER.size - len(start))

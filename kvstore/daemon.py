@@ -1,59 +1,59 @@
-"""The store's process: owns the pool's memory and serves its Unix socket. It never touches a block's bytes.
-
-The pool is a memfd. It has no name, so the kernel frees it when the last process that maps it is gone.
-"""
+"""Serves the node's workers on the Unix socket. They copy the blocks' bytes themselves; this deals in offsets."""
 
 import asyncio
 import contextlib
 import hmac
 import os
-import secrets
 import socket
-from collections import deque
-from itertools import islice
 from pathlib import Path
+from time import time
 
 import msgspec
 
 from ..proto import store as wire
-from ..proto.receipts import Receipt
-from .pool import Hold, Pool
+from ..proto.errors import UserError
+from .cache import Reservation
+from .node import Node
+from .tier import Hold
 
 MAX_CLIENTS = 1000
-MAX_RECEIPTS = 20_000
 HELLO_TIMEOUT_S = 5.0
 # A killed worker's socket can close while its GPU is still writing, so its slots are not reused at once.
 DEAD_WRITER_DELAY_S = 3.0
 
 
+def check_socket(path: Path) -> None:
+    """asyncio would take the path from a running store without a word."""
+    with socket.socket(socket.AF_UNIX) as probe, contextlib.suppress(OSError):
+        probe.connect(str(path))
+        raise UserError(f"Another store is running on {path}. Stop it, or choose another path with --socket.")
+
+
 class Daemon:
-    def __init__(self, pool_bytes: int, secret: str) -> None:
+    def __init__(self, node: Node, secret: str) -> None:
+        self._node = node
         self._secret = secret.encode()
-        self._pool = Pool(pool_bytes)
-        self._welcome = wire.Welcome(secrets.token_hex(8), pool_bytes)
-        self._memfd = os.memfd_create("kvlane-pool")
-        os.ftruncate(self._memfd, pool_bytes)
-        self._receipts: deque[Receipt] = deque(maxlen=MAX_RECEIPTS)
-        self._receipts_ever = 0
         self._clients = 0
 
-    async def serve(self, path: Path) -> None:
-        """Runs until cancelled."""
-        server = await asyncio.start_unix_server(self._attend, path)
-        path.chmod(0o600)
+    async def listen(self, path: Path, resources: contextlib.AsyncExitStack) -> None:
         try:
-            await asyncio.Future()
-        finally:
-            server.close()
-            path.unlink(missing_ok=True)
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            if path.exists() and not path.is_socket():
+                raise FileExistsError("it is some other file")
+            server = await asyncio.start_unix_server(self._attend, path, limit=wire.MAX_FRAME_BYTES // 16)
+        except OSError as error:
+            raise UserError(f"Cannot listen on {path}: {error}. Choose another path with --socket.") from None
+        resources.callback(path.unlink, missing_ok=True)
+        resources.callback(server.close)
+        path.chmod(0o600)
 
     async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._clients += 1
-        hold = Hold()
+        grant = Reservation([], 0)
         try:
             self._greet(await asyncio.wait_for(_receive(reader), HELLO_TIMEOUT_S), writer)
             while True:
-                reply, hold = self._answer(await _receive(reader), hold)
+                reply, grant = await self._answer(await _receive(reader), grant)
                 writer.write(wire.frame(reply))
                 await writer.drain()
         except (ValueError, msgspec.DecodeError) as error:
@@ -62,7 +62,8 @@ class Daemon:
             pass
         finally:
             self._clients -= 1
-            asyncio.get_running_loop().call_later(DEAD_WRITER_DELAY_S if hold.drafts else 0, self._pool.release, hold)
+            delay_s = DEAD_WRITER_DELAY_S if grant.hold.drafts else 0
+            asyncio.get_running_loop().call_later(delay_s, self._node.cache.dram.release, grant.hold)
             with contextlib.suppress(OSError):
                 writer.close()
 
@@ -71,38 +72,39 @@ class Daemon:
             raise ValueError("the cluster's secret is wrong or missing")
         if self._clients > MAX_CLIENTS:
             raise ValueError(f"the store already has {MAX_CLIENTS} clients")
+        memory = self._node.memory
         # Streams cannot carry a descriptor. Nothing has been written yet, so going round them keeps the order.
         with socket.socket(fileno=os.dup(writer.get_extra_info("socket").fileno())) as raw:
-            socket.send_fds(raw, [wire.frame(self._welcome)], [self._memfd] if hello.wants_pool else [])
+            welcome = wire.frame(wire.Welcome(memory.id, memory.size))
+            socket.send_fds(raw, [welcome], [memory.descriptor] if hello.wants_pool else [])
 
-    def _answer(self, request: wire.Request, hold: Hold) -> tuple[wire.Reply, Hold]:
-        """The reply, and what the client holds after it."""
+    async def _answer(self, request: wire.Request, grant: Reservation) -> tuple[wire.Reply, Reservation]:
+        """The reply, and what the client holds after it. A reader's grant has no runs."""
+        node, dram = self._node, self._node.cache.dram
         match request:
-            case wire.Match(chains):
-                return wire.Matched([self._pool.match(keys) for keys in chains]), hold
-            case wire.Pin() | wire.Reserve() if hold.pinned or hold.drafts:
+            case wire.Lookup():
+                return await node.fetcher.look_up(request), grant
+            case wire.Poll(number):
+                return node.fetcher.poll(number), grant
+            case wire.Pin() | wire.Reserve() if grant.hold.pinned or grant.hold.drafts:
                 raise ValueError("the previous grant was neither committed nor released")
             case wire.Pin(keys):
-                hold = self._pool.pin(keys)
-                return wire.Grant(hold.offsets), hold
-            case wire.Reserve(keys, parents, block_bytes):
-                if block_bytes <= 0 or len(keys) != len(parents):
-                    raise ValueError("a reservation needs a positive size and one parent for each key")
-                hold = self._pool.reserve(keys, parents, block_bytes)
-                return wire.Grant(hold.offsets), hold
+                slots = dram.pin(keys, hold := Hold())
+                dram.figures.loaded_blocks += len(slots)
+                return wire.Grant([slot.offset for slot in slots] or [None] * len(keys)), Reservation([], 0, hold)
+            case wire.Reserve(runs, block_bytes):
+                grant = await node.intake.reserve(runs, block_bytes)
+                return wire.Grant([draft and draft.offset for draft in grant.drafts]), grant
             case wire.Commit():
-                self._pool.commit(hold)
+                node.cache.commit(grant, time())
             case wire.Release():
-                self._pool.release(hold)
+                dram.release(grant.hold)
             case wire.Deposit(receipts):
-                self._receipts.extend(receipts)
-                self._receipts_ever += len(receipts)
-            case wire.Collect(cursor):
-                fresh = list(islice(reversed(self._receipts), max(0, self._receipts_ever - cursor)))
-                return wire.Report(self._pool.stats(), fresh[::-1], self._receipts_ever), hold
+                node.receipts.add(receipts)
+                return wire.Done(), grant
             case wire.Hello():
                 raise ValueError("Hello was sent twice")
-        return wire.Done(), hold
+        return wire.Done(), Reservation([], 0)
 
 
 async def _receive(reader: asyncio.StreamReader) -> wire.Request:

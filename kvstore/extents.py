@@ -1,19 +1,33 @@
-"""Free space in the pool: best fit, with neighbouring holes merged.
+"""Free space in a tier: best fit, with neighbouring holes merged.
 
-Best fit refills a hole with a slot of its own size where it can, so slots of several sizes share one pool without a
+Best fit refills a hole with a slot of its own size where it can, so slots of several sizes share one tier without a
 fixed split between them.
 """
 
 from bisect import bisect_left, insort
+from collections.abc import Iterable
 
 
 class Extents:
-    def __init__(self, capacity: int) -> None:
-        self._holes: list[tuple[int, int]] = []  # (size, start), sorted
+    def __init__(self, regions: Iterable[range], taken: Iterable[tuple[int, int]] = ()) -> None:
+        """Regions are in order and do not touch. `taken` has the start and size of each slot already in them."""
         self._end_by_start: dict[int, int] = {}
-        self._start_by_end: dict[int, int] = {}
         self.used = 0
-        self._add(0, capacity)
+        slots = sorted(taken, reverse=True)
+        for region in regions:
+            free_from = region.start
+            while slots and slots[-1][0] < region.stop:
+                start, size = slots.pop()
+                if start < free_from:
+                    raise ValueError("slots overlap")
+                if start > free_from:
+                    self._end_by_start[free_from] = start
+                free_from = start + size
+                self.used += size
+            if region.stop > free_from:
+                self._end_by_start[free_from] = region.stop
+        self._start_by_end = {end: start for start, end in self._end_by_start.items()}
+        self._holes = sorted((end - start, start) for start, end in self._end_by_start.items())
 
     def take(self, size: int) -> int | None:
         """The offset of a new slot, or None if no hole is large enough."""

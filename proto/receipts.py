@@ -6,8 +6,6 @@ receipts in batches. Replies cannot carry this: vLLM drops connector output from
 
 from msgspec import Struct
 
-TICKET_FIELD = "kvlane_ticket"  # inside a request's kv_transfer_params
-
 
 class Receipt(Struct, frozen=True):
     """Tokens of one prompt, by source."""
@@ -15,4 +13,6 @@ class Receipt(Struct, frozen=True):
     ticket: str
     gpu: int
     dram: int
+    disk: int
+    peer: int
     computed: int

@@ -10,10 +10,12 @@ A connection holds at most one grant, and loses it when it closes.
 
 import asyncio
 import struct
+from typing import Annotated
 
 import msgspec
 from msgspec import Struct
 
+from .leases import Terms
 from .receipts import Receipt
 
 SLOT_ALIGNMENT = 4096
@@ -37,14 +39,31 @@ class Welcome(Message):
     pool_bytes: int
 
 
-class Match(Message):
-    """How many leading blocks of each chain are held? Counts as a use of them."""
+class Lookup(Message):
+    """How much of a prompt is in the pool? Renews its lease, and brings more of it from disk or a peer if that pays."""
 
-    chains: list[list[bytes]]
+    chains: list[list[bytes]]  # one for each rank
+    terms: Terms
+    on_gpu: int = 0  # leading blocks that the engine has anyway
 
 
-class Matched(Message):
-    counts: list[int]
+class Poll(Message):
+    """Asks again about a lookup that was answered with Fetching."""
+
+    number: int
+
+
+class Fetching(Message):
+    number: int
+
+
+class Found(Message):
+    """Leading blocks that every chain has in the pool. Those past `through_disk` came from a peer."""
+
+    blocks: int = 0
+    through_dram: int = 0
+    through_disk: int = 0
+    may_demote: bool = False  # so after a wait they are worth looking up again
 
 
 class Pin(Message):
@@ -53,12 +72,19 @@ class Pin(Message):
     keys: list[bytes]
 
 
-class Reserve(Message):
-    """Asks for a slot for each block. A parent is None, a held block, or an earlier one of this batch."""
+class Run(Struct, array_like=True):
+    """Consecutive blocks of one request. The parent is None, a held block, or one of an earlier run in the batch."""
 
+    parent: bytes | None
     keys: list[bytes]
-    parents: list[bytes | None]
-    block_bytes: int
+    terms: Terms
+
+
+class Reserve(Message):
+    """Asks for a slot for each block."""
+
+    runs: list[Run]
+    block_bytes: Annotated[int, msgspec.Meta(gt=0)]
 
 
 class Grant(Message):
@@ -83,35 +109,14 @@ class Done(Message):
     pass
 
 
-class Collect(Message):
-    """Asks for the figures, and for receipts from number `cursor` on."""
-
-    cursor: int
-
-
-class PoolStats(Struct):
-    capacity_bytes: int
-    used_bytes: int
-    blocks: int
-    saved_blocks: int
-    loaded_blocks: int
-    evicted_blocks: int
-
-
-class Report(Message):
-    stats: PoolStats
-    receipts: list[Receipt]
-    cursor: int
-
-
 class Refused(Message):
     """The last message on a connection."""
 
     reason: str
 
 
-Request = Hello | Match | Pin | Reserve | Commit | Release | Deposit | Collect
-Reply = Welcome | Matched | Grant | Done | Report | Refused
+Request = Hello | Lookup | Poll | Pin | Reserve | Commit | Release | Deposit
+Reply = Welcome | Fetching | Found | Grant | Done | Refused
 
 decode_request = msgspec.msgpack.Decoder(Request).decode
 decode_reply = msgspec.msgpack.Decoder(Reply).decode

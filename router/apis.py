@@ -31,6 +31,7 @@ class Api:
     system_field: str = "system"
     first_token_mark: bytes = b"data:"
     end_mark: bytes = b"[DONE]"
+    tool_mark: bytes = b'"tool_calls":[{'  # quotes in generated text are escaped, so it cannot pose as this
     ping: bytes = b": ping\n\n"
 
     def status_of(self, error: ApiError) -> int:
@@ -63,9 +64,15 @@ RESPONSES = Api(
     "instructions",
     first_token_mark=b".delta",  # its opening events come before the prefill
     end_mark=b'"usage":{',
+    tool_mark=b'"type":"function_call"',
 )
 MESSAGES = Api(
-    "messages", "messages", "system", end_mark=b"message_stop", ping=b'event: ping\ndata: {"type":"ping"}\n\n'
+    "messages",
+    "messages",
+    "system",
+    end_mark=b"message_stop",
+    tool_mark=b'"type":"tool_use"',
+    ping=b'event: ping\ndata: {"type":"ping"}\n\n',
 )
 
 API_BY_PATH = {

@@ -6,11 +6,11 @@ import logging
 import resource
 import socket
 import ssl
-from ipaddress import ip_address
 from time import monotonic
 
+from ..proto.addresses import check_store_address, is_loopback
 from ..proto.errors import UserError
-from ..proto.secret import bearer
+from ..proto.secret import bearer, cluster_secret
 from .apis import ApiError
 from .dispatcher import Dispatcher
 from .endpoints import Endpoints
@@ -35,17 +35,18 @@ class Router:
         """Checks the settings, and raises UserError. Nothing runs until `serve`."""
         if settings.policy not in POLICIES:
             raise UserError(f"There is no policy {settings.policy!r}. Choose one of: {', '.join(POLICIES)}.")
-        if not settings.api_keys and not _is_loopback(settings.host):
+        if not settings.api_keys and not is_loopback(settings.host):
             raise UserError(f"Anyone who can reach {settings.host} could use the models. Set --api-key as well.")
         self._settings = settings
         self._tls = _tls_context(settings)
         credentials = b"authorization: %b\r\n" % bearer(settings.secret) if settings.secret else b""
-        fleet, ledger = Fleet(has_pool=bool(settings.store)), Ledger()
-        self._store = StoreLink(settings.store, settings.secret or "", fleet, ledger) if settings.store else None
+        fleet, ledger = Fleet(has_pool=bool(settings.stores)), Ledger()
+        stores = list(dict.fromkeys(map(check_store_address, settings.stores)))
+        self._store = StoreLink(stores, settings.secret or cluster_secret(), fleet, ledger) if stores else None
         self._membership = Membership(fleet, settings, credentials)
         self._dispatcher = Dispatcher(fleet, POLICIES[settings.policy], settings.queue_timeout_s)
-        self._relay = Relay(self._dispatcher, self._membership, ledger, credentials, bool(self._store))
-        tenants = Tenants(settings.api_keys, settings.secret)
+        self._relay = Relay(self._dispatcher, self._membership, ledger, credentials, self._store)
+        tenants = Tenants(settings.api_keys, settings.secret, settings.secret_lasts)
         endpoints = Endpoints(tenants, fleet, self._membership, self._dispatcher, self._relay, ledger, self._store)
         self._server = Server(settings, endpoints.find)
 
@@ -101,13 +102,6 @@ class Router:
             await asyncio.sleep(self._settings.ping_interval_s / 2)
             for reply in list(self._relay.admitted_streams):
                 reply.keep_alive()
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _tls_context(settings: RouterSettings) -> ssl.SSLContext | None:

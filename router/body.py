@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.json import encode
 
-from ..proto.receipts import TICKET_FIELD
+from ..proto.leases import TERMS_FIELD, Terms
 from .apis import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Api, ApiError
 from .canonical import ABSENT, Canonical, MessagesTurn, Part, Text, Tools, plain_text
 from .prompt import Prompt
@@ -56,18 +56,18 @@ class Body(Struct):
     for_worker: list[bytes | memoryview]
 
 
-def read_body(api: Api, raw: bytes, tenant: Tenant, ticket: str | None) -> Body:
+def read_body(api: Api, raw: bytes, tenant: Tenant, terms: Terms | None) -> Body:
     if len(raw) > MAX_VALUES and sum(map(raw.count, (b",", b"[", b"{"))) > MAX_VALUES:
         raise ApiError(413, f"The body has more than {MAX_VALUES:,} commas and brackets. Send a smaller request.")
     try:
-        return _read(api, raw, tenant, ticket)
+        return _read(api, raw, tenant, terms)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise ApiError(400, f"The body is not a valid request (one JSON object, in UTF-8): {error}") from None
     except RecursionError:
         raise ApiError(400, "The body's JSON is nested too deeply.") from None
 
 
-def _read(api: Api, raw: bytes, tenant: Tenant, ticket: str | None) -> Body:
+def _read(api: Api, raw: bytes, tenant: Tenant, terms: Terms | None) -> Body:
     fields, text, may_have_media_ids = _decode(api, raw)
     if fields.previous_response_id and api is RESPONSES:
         raise ApiError(400, "previous_response_id is not supported. Send the whole conversation in `input`.")
@@ -82,8 +82,8 @@ def _read(api: Api, raw: bytes, tenant: Tenant, ticket: str | None) -> Body:
         replaced |= dict.fromkeys(TRANSFER_FIELDS)
     if (extras := fields.vllm_xargs) and not extras.keys().isdisjoint(TRANSFER_FIELDS):
         replaced["vllm_xargs"] = {name: value for name, value in extras.items() if name not in TRANSFER_FIELDS}
-    if ticket:
-        added["kv_transfer_params"] = {TICKET_FIELD: ticket}
+    if terms:
+        added["kv_transfer_params"] = {TERMS_FIELD: terms}
     if salt and salt != own_salt:
         (added if fields.cache_salt is msgspec.UNSET else replaced)["cache_salt"] = salt
         if may_have_media_ids:

@@ -2,11 +2,12 @@
 
 from msgspec import Struct, field
 
+from ..proto.prefill import prefill_work
 from .cache_model import CacheModel, depth_in
 from .fleet import Group, Worker
 from .history import Lineage
 from .prompt import CUTS, PIECE_BYTES, Prompt
-from .rates import QUICK_RETURN_S, prefill_work
+from .rates import QUICK_RETURN_S
 
 LOAD_BOUND = 1.2  # times the worker's fair share of context tokens
 SMALL_SHARE = 0.02  # of KV memory. A smaller prompt evicts too little to be held back, or to be waited for.

@@ -30,6 +30,8 @@ class Entry(Struct, gc=False):
     cached_tokens: int | None = None
     gpu_tokens: int | None = None
     dram_tokens: int | None = None
+    disk_tokens: int | None = None
+    peer_tokens: int | None = None
     computed_tokens: int | None = None
 
 
@@ -42,6 +44,8 @@ class Totals(Struct):
     output_tokens: int = 0
     gpu_tokens: int = 0
     dram_tokens: int = 0
+    disk_tokens: int = 0
+    peer_tokens: int = 0
     computed_tokens: int = 0
     predictions: int = 0
     accurate_predictions: int = 0
@@ -91,9 +95,12 @@ class Ledger:
     def add_receipt(self, receipt: Receipt) -> None:
         if entry := self._entries.get(receipt.ticket):
             entry.gpu_tokens, entry.dram_tokens, entry.computed_tokens = receipt.gpu, receipt.dram, receipt.computed
+            entry.disk_tokens, entry.peer_tokens = receipt.disk, receipt.peer
             totals = self.by_tenant[entry.tenant]
             totals.gpu_tokens += receipt.gpu
             totals.dram_tokens += receipt.dram
+            totals.disk_tokens += receipt.disk
+            totals.peer_tokens += receipt.peer
             totals.computed_tokens += receipt.computed
 
     def recent(self, tenant: str | None, count: int) -> list[Entry]:

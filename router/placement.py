@@ -2,12 +2,13 @@
 
 import math
 
+from ..proto.prefill import prefill_work
 from .cache_model import CacheModel, Pieces
 from .costs import SMALL_SHARE, Need
 from .history import Prefill, Visit
 from .policies import Choice
 from .prompt import CUTS, PIECE_BYTES
-from .rates import Rate, prefill_work
+from .rates import Rate
 from .usage import Usage
 
 # A smaller error is more likely to come from the chat template than from an eviction.

@@ -15,15 +15,10 @@ STARTING_SECONDS: dict[Rate, float] = {
     "step": 6.8e-3,  # a decode step
     "context": 0.042e-6,  # a token of context in a decode step
 }
-ATTENTION_PARITY_TOKENS = 59_000  # the prompt length at which attention costs as much as the rest of prefill
 MIN_GAIN = 0.05
 SAMPLE_INTERVAL_S = 0.01
 QUICK_RETURN_S = 15  # a next turn that comes sooner is an agent's, not a person's
 MAX_DRIFT = 1e4
-
-
-def prefill_work(cached: float, total: float) -> float:
-    return (total - cached) * (1 + (total + cached) / ATTENTION_PARITY_TOKENS)
 
 
 class Average:

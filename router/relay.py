@@ -14,7 +14,8 @@ from .pacer import Pacer
 from .placement import Placement
 from .reply import CONNECTION_HEADERS, Reply
 from .server import JSON, Client, Request
-from .sessions import session_of
+from .sessions import session_of, terms_of
+from .store_link import StoreLink
 from .tenants import Tenant
 
 MAX_ATTEMPTS = 3  # so that a request which kills workers cannot kill them all
@@ -33,27 +34,32 @@ NOT_FORWARDED = CONNECTION_HEADERS | {
 
 
 def read_job(api: Api, request: Request, tenant: Tenant, ticket: str | None = None) -> tuple[Job, Body]:
-    body = read_body(api, request.body, tenant, ticket)
+    body = read_body(api, request.body, tenant, terms_of(request.headers, ticket, tenant.name) if ticket else None)
     session = session_of(request.headers, body.prompt.links[0])
     return Job(tenant.name, body.model, body.prompt, session, body.streams, body.output_limit), body
 
 
 class Relay:
     def __init__(
-        self, dispatcher: Dispatcher, membership: Membership, ledger: Ledger, credentials: bytes, wants_receipts: bool
+        self,
+        dispatcher: Dispatcher,
+        membership: Membership,
+        ledger: Ledger,
+        credentials: bytes,
+        stores: StoreLink | None,
     ) -> None:
         self._dispatcher = dispatcher
         self._membership = membership
         self._ledger = ledger
         self._credentials = credentials
-        self._wants_receipts = wants_receipts
+        self._stores = stores
         self._ids = map(f"{secrets.token_hex(6)}-{{:x}}".format, itertools.count())
         self.admitted_streams: set[Reply] = set()
         self._pacer = Pacer(self.admitted_streams)
 
     async def generate(self, tenant: Tenant, request: Request, client: Client) -> None:
         api, request_id, arrived = API_BY_PATH[request.path], next(self._ids), monotonic()
-        job, body = read_job(api, request, tenant, request_id if self._wants_receipts else None)
+        job, body = read_job(api, request, tenant, request_id if self._stores else None)
 
         def drop_request() -> None:  # thousands of open streams must not each keep their prompt
             body.for_worker.clear()
@@ -77,6 +83,8 @@ class Relay:
                 if is_answered:
                     if reply.status == 200:
                         self._membership.note_success(*job.avoid)
+                    if self._stores and reply.calls_tool:
+                        self._stores.waiting_on_tools.append(request_id)
                     return
                 if reply.has_relayed:
                     raise ApiError(502, "The worker failed in the middle of its reply. Send the request again.")

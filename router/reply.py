@@ -35,6 +35,7 @@ class Reply:
         self._is_active = True  # has written since the last call of `keep_alive`
         self.has_relayed = False  # after which no other worker can take over
         self.status = 0
+        self.calls_tool = False
 
     def expect(self, placement: Placement, labels: bytes, may_retry: bool) -> "asyncio.Future[bool]":
         """The result tells whether the client has been given this worker's whole reply."""
@@ -79,6 +80,8 @@ class Reply:
             return
         self._latest.append(data[-KEPT_BYTES:])
         self._is_active = True
+        if self._api.tool_mark in data:
+            self.calls_tool = True
         if self._events:
             if self._hides_usage and USAGE_KEY in data:
                 data = USAGE_ONLY_EVENT.sub(b"", data)

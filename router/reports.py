@@ -1,5 +1,6 @@
 """What /stats, /metrics and /explain say."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -9,6 +10,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from ..proto.figures import Cause, NodeFigures, TierFigures
 from .costs import Need, cost_of
 from .ledger import Totals
 from .membership import Member
@@ -32,6 +34,13 @@ def worker_report(member: Member) -> dict[str, Any]:
 
 def sum_of(totals: Mapping[str, Totals]) -> Totals:
     return Totals(*map(sum, zip(*map(structs.astuple, totals.values()), strict=True)))
+
+
+def pool_of(nodes: list[NodeFigures]) -> TierFigures | None:
+    """The DRAM of all nodes together."""
+    counts = [structs.astuple(node.dram)[:-1] for node in nodes]
+    evictions = sum((Counter(node.dram.evictions) for node in nodes), Counter[Cause]())
+    return TierFigures(*map(sum, zip(*counts, strict=True)), evictions=dict(evictions)) if nodes else None
 
 
 def explanation(need: Need, choice: Choice) -> dict[str, Any]:

@@ -2,14 +2,17 @@
 
 from msgspec import Struct
 
+from ..proto.addresses import local_address
+
 
 class RouterSettings(Struct, frozen=True, kw_only=True):
     workers: list[str] = []
     host: str = "127.0.0.1"
     port: int = 8000
     policy: str = "cost"
-    store: str | None = None  # socket of the store that all the workers share
+    stores: list[str] = []  # HOST:PORT of those that the workers are attached to
     secret: str | None = None
+    secret_lasts: bool = True  # a secret made for one run must not salt what the disk keeps for the next
     api_keys: list[str] = []
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None
@@ -25,5 +28,4 @@ class RouterSettings(Struct, frozen=True, kw_only=True):
     @property
     def url(self) -> str:
         """Where a client on this machine finds the router."""
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return f"{'https' if self.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{self.port}"
+        return f"{'https' if self.ssl_certfile else 'http'}://{local_address(self.host, self.port)}"

@@ -1,63 +1,85 @@
-"""Collects receipts and figures from the node's store. Requests never wait on it."""
+"""The router's tie to the stores: collects receipts and figures, and passes on news. Requests never wait on it."""
 
 import asyncio
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-import msgspec
-
-from ..proto import store as wire
+from ..proto import node_pb2 as messages
+from ..proto.figures import NodeFigures
+from ..proto.node_client import NodeClient, NodeError
+from .apis import ApiError
 from .fleet import Fleet
 from .ledger import Ledger
 
 INTERVAL_S = 0.5
 TIMEOUT_S = 1.0
+MAX_NEWS = 20_000
+
+
+@dataclass
+class Store:
+    client: NodeClient
+    figures: NodeFigures | None = None  # None while it is away
+    pool_id: str = ""
+    cursor: int = 0
 
 
 class StoreLink:
-    def __init__(self, path: str, secret: str, fleet: Fleet, ledger: Ledger) -> None:
-        self._path = path
-        self._hello = wire.frame(wire.Hello(secret))
+    def __init__(self, addresses: Sequence[str], secret: str, fleet: Fleet, ledger: Ledger) -> None:
+        self.waiting_on_tools: deque[str] = deque(maxlen=MAX_NEWS)  # tickets, until the stores have been told
+        self._addresses = addresses
+        self._secret = secret
         self._fleet = fleet
         self._ledger = ledger
+        self._stores: list[Store] = []
         self._one_at_a_time = asyncio.Lock()
-        self._pool_id = ""
-        self._cursor = 0
-        self.stats: wire.PoolStats | None = None  # None while the store is away
+
+    @property
+    def nodes(self) -> list[NodeFigures]:
+        return [store.figures for store in self._stores if store.figures]
 
     async def run(self) -> None:
+        self._stores = [Store(NodeClient(address, self._secret)) for address in self._addresses]
         while True:
             await self.collect()
             await asyncio.sleep(INTERVAL_S)
 
     async def collect(self) -> None:
-        try:
-            async with asyncio.timeout(TIMEOUT_S), self._one_at_a_time:
-                self._take(await self._ask())
-        except (OSError, EOFError, msgspec.DecodeError):
-            self.stats = None
+        if self._one_at_a_time.locked() and len(self.nodes) < len(self._stores):
+            return  # callers would otherwise queue up behind a hung store's timeouts
+        async with self._one_at_a_time:
+            news = list(self.waiting_on_tools)
+            self.waiting_on_tools.clear()
+            await asyncio.gather(*(self._ask(store, news) for store in self._stores))
+        self._size_pool()
 
-    async def _ask(self) -> wire.Report:
-        reader, writer = await asyncio.open_unix_connection(self._path)
-        try:
-            writer.write(self._hello)
-            welcome = wire.decode_reply(await wire.read_payload(reader))
-            if not isinstance(welcome, wire.Welcome):
-                raise ConnectionError(welcome)
-            if welcome.pool_id != self._pool_id and self._fleet.pool:
-                self._pool_id, self._cursor = welcome.pool_id, 0
-                self._fleet.pool.clear()
-            writer.write(wire.frame(wire.Collect(self._cursor)))
-            report = wire.decode_reply(await wire.read_payload(reader))
-            if not isinstance(report, wire.Report):
-                raise ConnectionError(report)
-            return report
-        finally:
-            writer.close()
+    async def purge(self, tenant: str, session: str) -> int:
+        outcomes = await asyncio.gather(
+            *(store.client.purge(tenant, session) for store in self._stores), return_exceptions=True
+        )
+        if failures := [str(outcome) for outcome in outcomes if isinstance(outcome, BaseException)]:
+            raise ApiError(503, f"The purge is not complete: {'; '.join(failures)}", retry_after_s=5)
+        return sum(outcome for outcome in outcomes if isinstance(outcome, int))
 
-    def _take(self, report: wire.Report) -> None:
-        self.stats, self._cursor = report.stats, report.cursor
+    async def _ask(self, store: Store, news: list[str]) -> None:
+        query = messages.StatsQuery(pool_id=store.pool_id, cursor=store.cursor, waiting_on_tools=news)
+        try:
+            report = await store.client.report(query, TIMEOUT_S)
+        except NodeError:
+            store.figures = None
+            return
+        figures = report.figures
+        if figures.pool_id != store.pool_id and not figures.disk and len(self._stores) == 1 and self._fleet.pool:
+            self._fleet.pool.clear()
+        store.figures, store.pool_id, store.cursor = figures, figures.pool_id, report.cursor
         for receipt in report.receipts:
             self._ledger.add_receipt(receipt)
-        stats, worker = report.stats, next((w for w in self._fleet.workers.values() if w.is_up), None)
-        if self._fleet.pool and worker and stats.blocks:
-            blocks = stats.capacity_bytes // (stats.used_bytes // stats.blocks)
-            self._fleet.pool.report_size(blocks * worker.profile.block_size)
+
+    def _size_pool(self) -> None:
+        """Any worker can get blocks from any tier of any store, so the model takes them for one cache."""
+        worker = next((worker for worker in self._fleet.workers.values() if worker.is_up), None)
+        used, blocks = sum(n.dram.used_bytes for n in self.nodes), sum(n.dram.blocks for n in self.nodes)
+        if self._fleet.pool and worker and blocks:
+            capacity = sum(max(n.dram.capacity_bytes, n.disk.capacity_bytes if n.disk else 0) for n in self.nodes)
+            self._fleet.pool.report_size(capacity // (used // blocks) * worker.profile.block_size)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from ..proto.errors import UserError
+from ..proto.secret import derived
 from .apis import ApiError
 
 KEY_FORM = re.compile(r"(?:(?P<tenant>[\w.-]{1,64}):)?(?P<key>[!-9;-~]+)", re.ASCII)
@@ -26,7 +27,7 @@ class Tenant:
 
 
 class Tenants:
-    def __init__(self, api_keys: Sequence[str], secret: str | None) -> None:
+    def __init__(self, api_keys: Sequence[str], secret: str | None, secret_lasts: bool = True) -> None:
         # Credentials are looked up by digest, so the time that takes says nothing about them.
         self._by_digest: dict[bytes, Tenant] = {}
         self._secret_digest = secret and _digest(secret.encode())
@@ -36,7 +37,7 @@ class Tenants:
                 raise UserError(f"API key number {number} must be KEY or TENANT:KEY, in ASCII with no spaces.")
             digest = _digest(form["key"].encode())
             name = form["tenant"] or f"key-{digest.hex()[:12]}"
-            root = hmac.digest((secret or form["key"]).encode(), b"cache salt of " + name.encode(), "sha256")
+            root = derived((secret_lasts and secret) or form["key"], b"cache salt of " + name.encode())
             tenant = by_name.setdefault(name, Tenant(name, root))
             if self._by_digest.setdefault(digest, tenant) is not tenant:
                 raise UserError(f"API key number {number} already belongs to another tenant. Give each its own key.")

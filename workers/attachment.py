@@ -38,6 +38,7 @@ class Attachment:
         self.pool: MappedPool | None = None
         self._client = client
         self._device = device
+        self._problem = ""
         self._closed = threading.Event()
         self._refresh()
         threading.Thread(target=self._watch, name="kvlane-attachment", daemon=True).start()
@@ -57,8 +58,12 @@ class Attachment:
         self.pool = None
         try:
             welcome, descriptor = self._client.open_pool()
-        except StoreUnavailable:
+        except StoreUnavailable as error:
+            if str(error) != self._problem:
+                logger.warning("Serving without the KV pool until its store answers: %s", error)
+            self._problem = str(error)
             return
+        self._problem = ""
         try:
             self.pool = MappedPool(welcome.pool_id, descriptor, self._device)
             logger.info("Attached to the KV pool of %d MiB", welcome.pool_bytes >> 20)

@@ -24,6 +24,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from ..kvstore.client import StoreClient
+from ..proto.errors import UserError
 from ..proto.secret import cluster_secret
 from .identity import rank_namespace, why_unsupported
 from .mover import Mover
@@ -40,7 +41,8 @@ class KvlaneConnector(KVConnectorBase_V1, SupportsHMA):
 
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        path = self._kv_transfer_config.kv_connector_extra_config["store"]
+        if not (path := self._kv_transfer_config.kv_connector_extra_config.get("store")):
+            raise UserError("kv_connector_extra_config lacks `store`. Use the flags from: kvlane store flags")
         self._connect = partial(StoreClient, path, cluster_secret())
         self._layers: dict[str, torch.Tensor] = {}
         self._identity: RankIdentity | None = None

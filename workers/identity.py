@@ -31,6 +31,8 @@ def why_unsupported(config: VllmConfig, cache: KVCacheConfig) -> str | None:
     """What keeps this engine's blocks from being shared safely, if anything does."""
     parallel, groups = config.parallel_config, cache.kv_cache_groups
     context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+    hash_algorithm = config.cache_config.prefix_caching_hash_algo
+    failure_policy = config.kv_transfer_config and config.kv_transfer_config.kv_load_failure_policy
     obstacles = {
         "a sliding-window or hybrid model": [group.manager_cls for group in groups] != [FullAttentionManager],
         "prefix caching turned off": not config.cache_config.enable_prefix_caching,
@@ -40,7 +42,11 @@ def why_unsupported(config: VllmConfig, cache: KVCacheConfig) -> str | None:
         or context_ranks > 1,
         "speculative decoding": config.speculative_config is not None,
         "weights that change while serving": config.weight_transfer_config is not None,
-        "another --worker-extension-cls": not parallel.worker_extension_cls.endswith(WorkerHandle.__name__),
+        "a --prefix-caching-hash-algo other than sha256_cbor": hash_algorithm != "sha256_cbor",
+        "a kv_load_failure_policy other than recompute": failure_policy != "recompute",
+        "an engine without kvlane's --worker-extension-cls": not parallel.worker_extension_cls.endswith(
+            WorkerHandle.__name__
+        ),
     }
     return next((obstacle for obstacle, present in obstacles.items() if present), None)
 

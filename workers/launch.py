@@ -28,6 +28,15 @@ PARALLEL_FLAGS = (
     ("--prefill-context-parallel-size", "-pcp"),
 )
 
+STORE_DEFAULTS = (
+    "--block-size=64",
+    "--enable-prefix-caching",
+    "--enable-prompt-tokens-details",
+    # With no list, vLLM fetches media from any host that a request names.
+    "--allowed-media-domains=none.invalid",
+    f"--worker-extension-cls={__package__}.identity.WorkerHandle",
+)
+
 RESERVED_FLAGS = {
     "--host": "workers listen on loopback; kvlane's own --host goes before the --",
     "--port": "kvlane's own --port goes before the --",
@@ -86,35 +95,34 @@ def check_flags(flags: Sequence[str]) -> None:
             raise UserError(f"Remove {name} from the vLLM flags: {reason}.")
 
 
-def command(model: str, port: int, store: str, devices: Devices, flags: Sequence[str]) -> list[str]:
+def store_flags(socket: str) -> list[str]:
+    """What attaches any `vllm serve` to a store."""
+    return [*STORE_DEFAULTS, *_connector_flags(socket)]
+
+
+def _connector_flags(socket: str) -> list[str]:
     transfer = {
         "kv_connector": "KvlaneConnector",
         "kv_connector_module_path": f"{__package__}.connector",
         "kv_role": "kv_both",
         "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": {"store": store},
+        "kv_connector_extra_config": {"store": socket},
     }
-    defaults = [
-        "--block-size=64",
-        "--enable-prefix-caching",
-        "--enable-prompt-tokens-details",
-        "--disable-uvicorn-access-log",
-        # With no list, vLLM fetches media from any host that a request names.
-        "--allowed-media-domains=none.invalid",
-        f"--worker-extension-cls={__package__}.identity.WorkerHandle",
+    return [
+        "--prefix-caching-hash-algo=sha256_cbor",
+        f"--middleware={__package__}.guard.Guard",
+        f"--kv-transfer-config={json.dumps(transfer, separators=(',', ':'))}",
     ]
+
+
+def command(model: str, port: int, store: str, devices: Devices, flags: Sequence[str]) -> list[str]:
+    defaults = [*STORE_DEFAULTS, "--disable-uvicorn-access-log"]
     if not devices.gpus:
         defaults += ["--enforce-eager", "--dtype=float32", "--max-model-len=auto"]
         defaults += [f"--kv-cache-memory-bytes={CPU_CACHE_BYTES}"]
     elif devices.gpu_share < 1:
         defaults += [f"--gpu-memory-utilization={0.9 * devices.gpu_share:.3f}"]
-    required = [
-        "--host=127.0.0.1",
-        f"--port={port}",
-        "--prefix-caching-hash-algo=sha256_cbor",
-        f"--middleware={__package__}.guard.Guard",
-        f"--kv-transfer-config={json.dumps(transfer)}",
-    ]
+    required = ["--host=127.0.0.1", f"--port={port}", *_connector_flags(store)]
     defaults = [flag for flag in defaults if flag_value(flags, flag.partition("=")[0]) is None]
     return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *defaults, *flags, *required]
 

@@ -14,7 +14,7 @@ import torch
 
 from ..kvstore.client import StoreClient, StoreUnavailable
 from ..proto.keys import block_keys
-from ..proto.store import Pin, Reserve
+from ..proto.store import Pin, Reserve, Run
 from .attachment import Attachment
 from .copier import make_copier
 from .pages import block_bytes
@@ -85,9 +85,9 @@ class Mover:
         if self._device.type == "cuda":
             filled = torch.cuda.Event(blocking=True)
             filled.record()
-        parents = [parent and self._namespace + parent for parent in save.parents]
-        request = Reserve(block_keys(self._namespace, save.hashes), parents, self._block_bytes)
-        self._saves.submit(save.number, request, save.blocks, filled)
+        own = self._namespace
+        runs = [Run(run.parent and own + run.parent, block_keys(own, run.keys), run.terms) for run in save.runs]
+        self._saves.submit(save.number, Reserve(runs, self._block_bytes), save.blocks, filled)
 
     def take_finished_loads(self) -> dict[str, bool]:
         return self._loads.take_finished()

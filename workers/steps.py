@@ -9,6 +9,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from ..proto.store import Run
+
 
 @dataclass
 class RankIdentity(KVConnectorHandshakeMetadata):
@@ -27,8 +29,7 @@ class Save:
     """All the blocks that one step completes, of all its requests."""
 
     number: int
-    hashes: list[bytes] = field(default_factory=list)
-    parents: list[bytes | None] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)  # with block hashes for keys, as each rank has its own namespace
     blocks: list[int] = field(default_factory=list)
 
 

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvlane.benchmarks.mock_replies import stream_events, whole_reply
+from kvlane.proto.leases import Terms
 from kvlane.router.apis import API_BY_PATH, CHAT, MESSAGES, RESPONSES, ApiError
 from kvlane.router.body import read_body
 from kvlane.router.events import WholeEvents
@@ -88,11 +89,11 @@ FIELDS = ["tools", "system", "instructions", "max_tokens", "cache_salt", "kv_tra
 def test_any_json_is_refused_clearly_or_forwarded_with_only_kvlanes_fields_changed(api, turns, fields, indent):
     fields |= {api.turns_field: turns}
     try:
-        body = read_body(api, json.dumps(fields, indent=indent).encode() + b" \n", Tenant("default"), "7")
+        body = read_body(api, json.dumps(fields, indent=indent).encode() + b" \n", Tenant("default"), Terms("7"))
     except ApiError as error:
         assert "cache_salt" in str(error) or "vllm_xargs" in str(error)
     else:
-        assert json.loads(b"".join(body.for_worker)) == fields | {"kv_transfer_params": {"kvlane_ticket": "7"}}
+        assert json.loads(b"".join(body.for_worker)) == fields | {"kv_transfer_params": {"kvlane": {"ticket": "7"}}}
 
 
 @pytest.mark.parametrize("api", [api.name for api in API_BY_PATH.values()])

@@ -147,3 +147,17 @@ def test_preempted_and_aborted_requests_leak_nothing_and_change_no_answer(stack)
     with ThreadPoolExecutor(9) as threads:
         assert list(threads.map(lambda messages: ask(messages, cache_salt="uncached"), prompts)) == crowded
     stack.clear_gpu_caches()  # refused while any block is still referenced
+
+
+def test_a_gpu_hit_renews_the_stores_lease(stack):
+    stack.restart_store()
+    messages = opening("clock", 20)
+
+    def leased_bytes():
+        return wait_for(lambda: stack.stats()["nodes"])[0]["leases"]["leased_bytes"]
+
+    stack.chat(messages, 1, extra_headers={"x-kvlane-ttl": "1s"})
+    wait_for(lambda: (store := stack.stats()["store"]) and store["blocks"] and not leased_bytes())
+    _, record = stack.chat(messages, 1, extra_headers={"x-kvlane-ttl": "10m"})
+    assert record["gpu_tokens"] > 0 and record["dram_tokens"] == 0
+    assert leased_bytes() == stack.stats()["store"]["used_bytes"]

@@ -43,12 +43,57 @@ def metric(url, name):
     return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
 
 
-class RealStack:
-    def __init__(self, folder, *arguments, model=MODEL, wait=True):
-        self.model = str(model)
+class Routed:
+    """A router with real workers, as its clients see it."""
+
+    def __init__(self, url, model, key="unused"):
+        self.url, self.model, self.key = url, str(model), key
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
+        self.anthropic = anthropic.Anthropic(base_url=url, api_key=key, max_retries=0)
+
+    def stats(self):
+        return httpx.get(f"{self.url}/stats", headers={"x-api-key": self.key}, timeout=30).json()
+
+    def worker_urls(self):
+        return {worker["name"]: worker["url"] for worker in self.stats()["workers"]}
+
+    def wait_until_whole(self):
+        def is_whole():
+            stats = self.stats()
+            return stats["store"] and all(worker["up"] for worker in stats["workers"])
+
+        wait_for(is_whole, 400, 0.5)
+
+    def clear_gpu_caches(self):
+        for url in self.worker_urls().values():
+            # It fails while blocks are still being saved.
+            wait_for(lambda url=url: httpx.post(f"{url}/reset_prefix_cache", headers=ADMIN).json()["success"])
+
+    def chat(self, messages, max_tokens=12, **options):
+        """A greedy turn: the completion, and the router's record of it."""
+        raw = self.openai.chat.completions.with_raw_response.create(
+            model=self.model, messages=messages, max_tokens=max_tokens, temperature=0, logprobs=True, **options
+        )
+        return raw.parse(), self.record_of(raw)
+
+    def uncached(self, messages, max_tokens=12):
+        completion, record = self.chat(messages, max_tokens, extra_body={"cache_salt": uuid.uuid4().hex})
+        assert record["cached_tokens"] == 0
+        return completion
+
+    def record_of(self, raw_response):
+        request_id = raw_response.headers["x-kvlane-request-id"]
+        return wait_for(
+            lambda: next((e for e in self.stats()["recent"] if e["id"] == request_id and e["status"]), None)
+        )
+
+
+class RealStack(Routed):
+    def __init__(self, folder, *arguments, model=MODEL, wait=True, key="unused", secret=SECRET):
+        self.model, self.key = str(model), key
         self.shared_memory_before = set(Path("/dev/shm").iterdir())
         self.output_path = folder / "output.txt"
-        environment = os.environ | {"KVLANE_SECRET": SECRET, "VLLM_SERVER_DEV_MODE": "1"}
+        environment = os.environ | {"KVLANE_SECRET": secret, "VLLM_SERVER_DEV_MODE": "1"}
         with self.output_path.open("w") as output:
             self.process = subprocess.Popen(
                 [*KVLANE, "up", self.model, "--port=0", *arguments], env=environment, stdout=output, stderr=output
@@ -74,26 +119,12 @@ class RealStack:
         wait_for(lambda: "Ready at" in self.output or self.process.poll() is not None, 500, 0.5)
         ready = re.search(r"Ready at (\S+) .* logs in (\S+)\)", self.output)
         assert ready, self.output
-        self.url, self.folder = ready[1], Path(ready[2])
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
-        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key="unused", max_retries=0)
+        self.folder = Path(ready[2])
+        super().__init__(ready[1], self.model, self.key)
 
     def stop(self):
         self.process.terminate()
         self.process.wait(60)
-
-    def stats(self):
-        return httpx.get(f"{self.url}/stats", timeout=30).json()
-
-    def worker_urls(self):
-        return {worker["name"]: worker["url"] for worker in self.stats()["workers"]}
-
-    def wait_until_whole(self):
-        def is_whole():
-            stats = self.stats()
-            return stats["store"] and all(worker["up"] for worker in stats["workers"])
-
-        wait_for(is_whole, 400, 0.5)
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
@@ -119,6 +150,7 @@ class RealStack:
         old = self.pools_mapped()
         self.child("store").kill()
         wait_for(lambda: (new := self.pools_mapped()).keys() == old.keys() and not new.items() & old.items(), 60, 0.2)
+        self.wait_until_whole()
 
     def corrupt_pool(self):
         """Flips the sign of every bf16 or fp32 value, so the bytes are wrong but still numbers."""
@@ -127,29 +159,6 @@ class RealStack:
         np.frombuffer(mmap.mmap(descriptor, self.stats()["store"]["used_bytes"]), np.uint16)[:] ^= 0x8000
         os.close(descriptor)
         client.close()
-
-    def clear_gpu_caches(self):
-        for url in self.worker_urls().values():
-            # It fails while blocks are still being saved.
-            wait_for(lambda url=url: httpx.post(f"{url}/reset_prefix_cache", headers=ADMIN).json()["success"])
-
-    def chat(self, messages, max_tokens=12, **options):
-        """A greedy turn: the completion, and the router's record of it."""
-        raw = self.openai.chat.completions.with_raw_response.create(
-            model=self.model, messages=messages, max_tokens=max_tokens, temperature=0, logprobs=True, **options
-        )
-        return raw.parse(), self.record_of(raw)
-
-    def uncached(self, messages, max_tokens=12):
-        completion, record = self.chat(messages, max_tokens, extra_body={"cache_salt": uuid.uuid4().hex})
-        assert record["cached_tokens"] == 0
-        return completion
-
-    def record_of(self, raw_response):
-        request_id = raw_response.headers["x-kvlane-request-id"]
-        return wait_for(
-            lambda: next((e for e in self.stats()["recent"] if e["id"] == request_id and e["status"]), None)
-        )
 
     def assert_gone(self, processes):
         wait_for(lambda: not any(map(is_alive, processes)), 40)

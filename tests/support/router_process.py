@@ -35,7 +35,7 @@ def request_for(path, turns=("Hello",), system="", **extra):
 class RouterProcess:
     def __init__(self, log, urls, verify=True, **settings):
         defaults = {"workers": urls, "port": 0, "secret": SECRET, "probe_interval_s": 0.1}
-        environment = os.environ | {"KVLANE_ROUTER_SETTINGS": json.dumps(defaults | settings)}
+        environment = os.environ | {"KVLANE_SETTINGS": json.dumps(defaults | settings)}
         self.log = log
         with log.open("w") as output:
             command = [sys.executable, "-m", "kvlane.deploy.services", "router"]

@@ -1,0 +1,17 @@
+"""Where commands print."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def console() -> "Console":
+    """Users' text is printed as it is, never read as markup."""
+    from rich.console import Console
+
+    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True)

@@ -1,0 +1,195 @@
+"""The disk tier at work: writes behind, reads in parallel, keeps the index current, and carries on through faults."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import os
+import shutil
+import sqlite3
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from time import monotonic, time
+from typing import Any, TypeVar
+
+from ..proto.figures import Route, TransferFigures
+from .cache import Cache
+from .disk_files import DiskFiles
+from .disk_folder import claim_folder
+from .disk_index import BYTES_PER_BLOCK, DiskIndex
+from .memory import Memory
+from .meter import Meter
+from .settings import StoreSettings
+from .spill import Spill, Write
+from .tier import Hold
+
+READ_THREADS = 8
+WRITE_THREADS = 4
+WRITE_DELAY_S = 0.05
+INDEX_INTERVAL_S = 0.3
+PAUSE_AFTER_FAULT_S = 30
+STUCK_READ_S = 5
+
+T = TypeVar("T")
+
+logger = logging.getLogger("kvlane")
+
+
+class Disk:
+    lanes = 2 * READ_THREADS  # so that a thread never waits for its next batch
+    batch_bytes = 8 << 20
+
+    def __init__(self, settings: StoreSettings, memory: Memory, transfers: dict[Route, TransferFigures]) -> None:
+        """Opens the folder, and makes the cache around what is in it. Raises OSError or sqlite3.Error."""
+        assert settings.disk
+        folder = Path(settings.disk)
+        with contextlib.ExitStack() as opened:
+            opened.callback(os.close, claim_folder(folder))
+            self.files = DiskFiles(folder, settings.disk_bytes)
+            opened.callback(self.files.close)
+            self.cache = Cache(settings, self.files.regions, self.files.index_bytes // BYTES_PER_BLOCK)
+            self._index = DiskIndex(folder, self.files.index_bytes)
+            self._index.load_into(self.cache, self.files.has_kept, time())
+            opened.pop_all()  # the lock lasts until the process ends, as a thread may be writing until then
+        self.meter = Meter(transfers["disk_read"])
+        self.spill = Spill(self.cache, settings.disk_bytes_per_day or shutil.disk_usage(folder).total, self.meter)
+        self.problems: dict[str, str] = {}
+        self._memory = memory
+        self._written = Meter(transfers["disk_write"])
+        self._readers = ThreadPoolExecutor(READ_THREADS, "kvlane-read")
+        self._writers = ThreadPoolExecutor(WRITE_THREADS + 1, "kvlane-write")
+        self._reads: dict[object, float] = {}  # those under way, with their starts
+        self._rescues: list[asyncio.Future[bool]] = []
+        self._wake = asyncio.Event()
+        self._writing = asyncio.Lock()
+        self._indexing = asyncio.Lock()
+        self._faulted_at = -PAUSE_AFTER_FAULT_S
+        self._is_paused = False
+
+    @property
+    def is_stuck(self) -> bool:
+        return monotonic() - next(iter(self._reads.values()), monotonic()) > STUCK_READ_S
+
+    async def read(self, keys: Sequence[bytes], views: Sequence[memoryview]) -> int:
+        hold, name = Hold(), object()
+        if not (slots := self.cache.disk.pin(keys, hold)):
+            return 0
+        self._reads[name] = monotonic()
+        try:
+            good = await _in_thread(self._readers, self.files.read, slots, views)
+        finally:
+            del self._reads[name]
+            self.cache.disk.release(hold)
+        self.note_read(keys, good)
+        return good
+
+    def note_read(self, keys: Sequence[bytes], good: int) -> None:
+        self.cache.disk.figures.loaded_blocks += good
+        if good < len(keys) and (lease := self.cache.leases.of.get(keys[good])):
+            # Damage seldom comes alone. The rest is recomputed anyway, so all of it is written again.
+            chain = self.cache.leases.chain_to(lease.keys[-1])
+            self.cache.damaged.update(key for key in chain[chain.index(keys[good]) :] if key in self.cache.disk.slots)
+
+    async def rescue(self) -> bool:
+        """Waits for one write towards demoting what would otherwise be lost. False if there can be none."""
+        self._rescues.append(outcome := asyncio.get_running_loop().create_future())
+        self._wake.set()
+        return await outcome
+
+    async def write_behind(self) -> None:
+        while True:
+            if not await asyncio.shield(self._write_once()):
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._wake.wait(), WRITE_DELAY_S)
+
+    async def keep_index(self) -> None:
+        while True:
+            await asyncio.sleep(INDEX_INTERVAL_S)
+            await asyncio.shield(self._commit_index())
+
+    async def settle(self) -> bool:
+        """Makes deletions so far last. Returns whether it could."""
+        await self._write_once(only_erases=True)
+        return await self._commit_index()
+
+    async def finish(self, within_s: float) -> None:
+        deadline = monotonic() + within_s
+        while monotonic() < deadline and await self._write_once():
+            pass
+        await self.settle()
+
+    async def _write_once(self, only_erases: bool = False) -> bool:
+        async with self._writing:
+            write, rescues = None, []
+            if not only_erases:
+                self._wake.clear()
+                rescues, self._rescues = self._rescues, []
+                write = self._plan(is_urgent=bool(rescues))
+            # Taken after the plan and erased before its write, since the plan may have reused these very slots.
+            erased, self.cache.to_erase = self.cache.to_erase, []
+            if erased:
+                await _in_thread(self._writers, self.files.erase, erased)
+            has_written = bool(write) and await self._carry_out(write)
+            for outcome in rescues:
+                if not outcome.done():
+                    outcome.set_result(has_written)
+            return has_written
+
+    def _plan(self, is_urgent: bool) -> Write | None:
+        if monotonic() - self._faulted_at > PAUSE_AFTER_FAULT_S:
+            self._is_paused, self.cache.disk.limit = False, self.cache.disk.capacity
+        if self._is_paused:
+            return None
+        return self.spill.rescue(time()) if is_urgent else self.spill.next(time())
+
+    async def _carry_out(self, write: Write) -> bool:
+        started, count, views = monotonic(), len(write.targets), self._memory.views(write.sources)
+        step = -(-count // WRITE_THREADS)
+        parts = [slice(start, start + step) for start in range(0, count, step)]
+        checksums, error = [], None
+        for part, error in await asyncio.gather(
+            *(_in_thread(self._writers, self.files.write, write.targets[part], views[part]) for part in parts)
+        ):
+            checksums += part
+            if error:
+                break
+        self.spill.finish(write, checksums)
+        self._written.add(len(checksums) * len(views[0]), monotonic() - started, not error, time())
+        if error:
+            self._faulted_at = monotonic()
+            # A full disk still takes writes where blocks have been, so those are evicted to make room.
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                self.cache.disk.limit = max(0, self.cache.disk.used - len(views[0]))
+            else:
+                self._is_paused = True
+        if error or self.cache.disk.limit == self.cache.disk.capacity:
+            self._report("write its blocks", error)
+        return bool(checksums)
+
+    async def _commit_index(self) -> bool:
+        async with self._indexing:
+            if not (changes := self._index.changes(self.cache)):
+                return True
+            taken, self.cache.unindexed = self.cache.unindexed, set()
+            try:
+                await _in_thread(self._writers, self._index.commit, changes)
+            except sqlite3.Error as error:
+                self.cache.unindexed |= taken
+                self._report("write its index", error)
+                return False
+            self._report("write its index", None)
+            return True
+
+    def _report(self, action: str, error: Exception | None) -> None:
+        if not error:
+            self.problems.pop(action, None)
+            return
+        problem = f"the disk tier cannot {action}: {error}"
+        if self.problems.get(action) != problem:
+            logger.warning("kvlane: %s; carrying on with less", problem)
+        self.problems[action] = problem
+
+
+async def _in_thread(threads: ThreadPoolExecutor, function: Callable[..., T], *arguments: Any) -> T:
+    return await asyncio.get_running_loop().run_in_executor(threads, function, *arguments)

@@ -1,0 +1,36 @@
+"""How fast a disk or a peer has been lately, and so whether reading from it beats recomputing."""
+
+from ..proto.figures import TransferFigures
+
+# A prefill delays its own request, and also stalls the others on its GPU. A transfer does only the first.
+PREFILL_WEIGHT = 2
+HALF_LIFE_S = 60
+# Hopeful, and returned to when nothing is measured, so that a source found slow gets tried again.
+ASSUMED_BYTES = 64e6
+ASSUMED_BYTES_PER_S = 6e9
+
+
+class Meter:
+    def __init__(self, figures: TransferFigures) -> None:
+        self._figures = figures
+        self._bytes = self._seconds = self._at = 0.0
+
+    def add(self, size: int, seconds: float, is_whole: bool, now: float) -> None:
+        self._fade(now)
+        self._bytes += size
+        self._seconds += seconds
+        figures = self._figures
+        figures.transfers += 1
+        figures.failures += not is_whole
+        figures.bytes += size
+        figures.seconds += seconds
+        figures.bytes_per_s = round(self._bytes / max(self._seconds, 1e-9))
+
+    def pays(self, size: int, recompute_s: float, now: float) -> bool:
+        self._fade(now)
+        bytes_per_s = (self._bytes + ASSUMED_BYTES) / (self._seconds + ASSUMED_BYTES / ASSUMED_BYTES_PER_S)
+        return size / bytes_per_s < PREFILL_WEIGHT * recompute_s
+
+    def _fade(self, now: float) -> None:
+        kept = 0.5 ** (max(0.0, now - self._at) / HALF_LIFE_S)
+        self._bytes, self._seconds, self._at = self._bytes * kept, self._seconds * kept, now

@@ -1,0 +1,97 @@
+"""Draining: one store offers its live chains, and its successors fetch them and take over their leases."""
+
+import asyncio
+from collections.abc import Sequence
+from time import time
+
+import msgspec
+from msgspec import structs
+from xxhash import xxh3_64_intdigest
+
+from ..proto import node_pb2 as messages
+from ..proto.leases import MAX_TTL_S, Terms
+from ..proto.node_client import NodeError
+from ..proto.store import Run
+from .cache import Cache
+from .intake import Intake
+from .leases import Lease
+from .peers import Peers
+
+OFFERS_AT_ONCE = 4
+OFFER_TIMEOUT_S = 120
+SUCCESSORS_TRIED = 3
+
+
+class Migration:
+    def __init__(self, cache: Cache, intake: Intake, peers: Peers) -> None:
+        self._cache = cache
+        self._intake = intake
+        self._peers = peers
+
+    async def drain(self) -> messages.Drained:
+        """Raises NodeError if nobody could take the blocks. This store keeps its own copies."""
+        directory, leases = self._peers.directory, self._cache.leases
+        await directory.beat()
+        successors = [member.address for member in directory.others.values() if not member.is_draining]
+        if not successors:
+            raise NodeError(directory.problem or "there is no other store to drain to")
+        directory.me = structs.replace(directory.me, is_draining=True)
+        await directory.beat()
+
+        self._cache.advance(time())
+        wanted = sorted(leases.wanted(), key=lambda lease: -lease.until)  # in case there is not room for all
+        parents = {lease.parent for lease in wanted}
+        tips = iter([lease.keys[-1] for lease in wanted if lease.keys[-1] not in parents])
+        offered, moved = set[bytes](), set[bytes]()
+
+        async def offer_next_ones() -> None:
+            for tip in tips:
+                if tip in leases.of:
+                    offered.update(chain := leases.chain_to(tip))
+                    moved.update(chain[: await self._offer(tip, len(chain), successors)])
+
+        await asyncio.gather(*(offer_next_ones() for _ in range(OFFERS_AT_ONCE)))
+        return messages.Drained(moved_blocks=len(moved), left_blocks=len(offered - moved))
+
+    async def accept(self, offering: messages.Offering) -> int:
+        """Returns how many of the chain's leading blocks this store now holds."""
+        if self._peers.directory.me.is_draining:
+            return 0
+        cache, source, keys = self._cache, self._peers.at(offering.source), list[bytes]()
+        holding = await source.locate([key for span in offering.spans for key in span.keys])
+        for span in offering.spans:
+            keys, terms = [*keys, *span.keys][: holding.blocks], msgspec.msgpack.decode(span.terms, type=Terms)
+            if cache.readable(keys) < len(keys):
+                have = cache.in_dram(keys)
+                run = Run(keys[have - 1] if have else None, keys[have:], terms)
+                await self._intake.fill(run, holding.block_bytes, time() - holding.age_s, source, is_offer=True)
+            if cache.readable(keys) < len(keys):
+                break
+            cache.use(keys, terms, time())
+        return cache.readable(keys)
+
+    async def _offer(self, tip: bytes, length: int, successors: list[str]) -> int:
+        """Strikes a successor that fails off the list."""
+        path, most = self._cache.leases.path(tip), 0
+        spans = [messages.Offering.Span(keys=keys, terms=_terms_left(lease)) for lease, keys in path]
+        offering = messages.Offering(source=self._peers.directory.me.address, spans=spans)
+        for address in _in_order(successors, path[-1][0].terms.session.encode() or tip)[:SUCCESSORS_TRIED]:
+            try:
+                most = max(most, (await self._peers.at(address).client.call("Offer", offering, OFFER_TIMEOUT_S)).blocks)
+            except NodeError:
+                successors[:] = [other for other in successors if other != address]
+            if most == length:
+                break
+        return most
+
+
+def _terms_left(lease: Lease) -> bytes:
+    """A promise keeps its end. A lifetime that was only the policy's starts afresh."""
+    promised_s = min(lease.promised - time(), MAX_TTL_S)
+    ttl_s = promised_s if promised_s > 0 else None if lease.is_live else 0.0
+    return msgspec.msgpack.encode(structs.replace(lease.terms, ticket="", ttl_s=ttl_s))
+
+
+def _in_order(addresses: Sequence[str], conversation: bytes) -> list[str]:
+    """Rendezvous hashing: a conversation's branches go to one successor, and conversations spread evenly."""
+    return sorted(addresses, key=lambda address: xxh3_64_intdigest(address.encode() + conversation))

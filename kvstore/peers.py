@@ -1,0 +1,72 @@
+"""The other stores, as sources of blocks."""
+
+import asyncio
+from collections.abc import Sequence
+from time import monotonic
+
+from ..proto import node_pb2 as messages
+from ..proto.figures import TransferFigures
+from ..proto.node_client import NodeClient, NodeError
+from .directory import Directory
+from .meter import Meter
+from .transport import CALL_TIMEOUT_S, Receiver
+
+LOCATE_TIMEOUT_S = 0.5
+REST_S = 5
+PEERS_ASKED = 3
+MAX_PEERS = 2000
+
+
+class Peer:
+    lanes = 4
+    batch_bytes = 128 << 20
+
+    def __init__(self, client: NodeClient, receiver: Receiver, figures: TransferFigures) -> None:
+        self.client = client
+        self.meter = Meter(figures)
+        self.resting_until = 0.0  # after a failure, so that one dead peer does not cost each request a timeout
+        self._receiver = receiver
+
+    async def locate(self, keys: Sequence[bytes]) -> messages.Holding:
+        try:
+            return await self.client.call("Locate", messages.Chain(keys=keys), LOCATE_TIMEOUT_S)
+        except NodeError:
+            self.resting_until = monotonic() + REST_S
+            return messages.Holding()
+
+    async def read(self, keys: Sequence[bytes], views: Sequence[memoryview]) -> int:
+        try:
+            granted = await self.client.call("Fetch", messages.Chain(keys=keys), CALL_TIMEOUT_S)
+        except NodeError:
+            good = 0
+        else:
+            if not granted.token:  # evicted since it was located, or the peer is busy
+                return 0
+            host = self.client.address.rpartition(":")[0].strip("[]")
+            good = await self._receiver.receive((host, granted.port), granted.token, keys, views)
+        if good < len(keys):
+            self.resting_until = monotonic() + REST_S
+        return good
+
+
+class Peers:
+    def __init__(self, directory: Directory, secret: str, figures: TransferFigures) -> None:
+        self.directory = directory
+        self._secret = secret
+        self._figures = figures
+        self._receiver = Receiver()
+        self._known: dict[str, Peer] = {}
+
+    def at(self, address: str) -> Peer:
+        if address not in self._known:
+            if len(self._known) >= MAX_PEERS:
+                del self._known[next(iter(self._known))]
+            self._known[address] = Peer(NodeClient(address, self._secret), self._receiver, self._figures)
+        return self._known[address]
+
+    async def find(self, keys: Sequence[bytes], first_wanted: int) -> list[tuple[Peer, messages.Holding]]:
+        """Peers that may have more of the chain than its first blocks, with what each has; the most first."""
+        peers = [self.at(address) for address in await self.directory.holders(keys[first_wanted:])]
+        peers = [peer for peer in peers if peer.resting_until <= monotonic()][:PEERS_ASKED]
+        holdings = await asyncio.gather(*(peer.locate(keys) for peer in peers))
+        return sorted(zip(peers, holdings, strict=True), key=lambda found: -found[1].blocks)

@@ -1,0 +1,20 @@
+"""What a request tells the store about itself: whose blocks these are, and how long to keep them."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+TERMS_FIELD = "kvlane"  # inside a request's kv_transfer_params
+MAX_TTL_S = 24 * 3600
+MAX_NAME_LENGTH = 200
+
+Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
+
+
+class Terms(Struct, frozen=True, omit_defaults=True, gc=False):
+    ticket: Name = ""  # names the request, and its receipt
+    tenant: Name = "default"
+    session: Name = ""
+    agent: Name = ""  # within the session
+    ttl_s: Annotated[float, Meta(ge=0, le=MAX_TTL_S)] | None = None  # None leaves it to the store's policy
+    recompute_s: float = 1.0  # for one block, as the connector has measured it

@@ -1,0 +1,96 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Chain(_message.Message):
+    __slots__ = ("keys",)
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Holding(_message.Message):
+    __slots__ = ("blocks", "block_bytes", "age_s")
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    AGE_S_FIELD_NUMBER: _ClassVar[int]
+    blocks: int
+    block_bytes: int
+    age_s: float
+    def __init__(self, blocks: _Optional[int] = ..., block_bytes: _Optional[int] = ..., age_s: _Optional[float] = ...) -> None: ...
+
+class Pass(_message.Message):
+    __slots__ = ("token", "port")
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    token: bytes
+    port: int
+    def __init__(self, token: _Optional[bytes] = ..., port: _Optional[int] = ...) -> None: ...
+
+class Offering(_message.Message):
+    __slots__ = ("source", "spans")
+    class Span(_message.Message):
+        __slots__ = ("keys", "terms")
+        KEYS_FIELD_NUMBER: _ClassVar[int]
+        TERMS_FIELD_NUMBER: _ClassVar[int]
+        keys: _containers.RepeatedScalarFieldContainer[bytes]
+        terms: bytes
+        def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., terms: _Optional[bytes] = ...) -> None: ...
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    SPANS_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    spans: _containers.RepeatedCompositeFieldContainer[Offering.Span]
+    def __init__(self, source: _Optional[str] = ..., spans: _Optional[_Iterable[_Union[Offering.Span, _Mapping]]] = ...) -> None: ...
+
+class Taken(_message.Message):
+    __slots__ = ("blocks",)
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    blocks: int
+    def __init__(self, blocks: _Optional[int] = ...) -> None: ...
+
+class DrainOrder(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Drained(_message.Message):
+    __slots__ = ("moved_blocks", "left_blocks")
+    MOVED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    LEFT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    moved_blocks: int
+    left_blocks: int
+    def __init__(self, moved_blocks: _Optional[int] = ..., left_blocks: _Optional[int] = ...) -> None: ...
+
+class PurgeOrder(_message.Message):
+    __slots__ = ("tenant", "session", "is_relayed")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    IS_RELAYED_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    session: str
+    is_relayed: bool
+    def __init__(self, tenant: _Optional[str] = ..., session: _Optional[str] = ..., is_relayed: _Optional[bool] = ...) -> None: ...
+
+class Purged(_message.Message):
+    __slots__ = ("blocks",)
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    blocks: int
+    def __init__(self, blocks: _Optional[int] = ...) -> None: ...
+
+class StatsQuery(_message.Message):
+    __slots__ = ("pool_id", "cursor", "waiting_on_tools")
+    POOL_ID_FIELD_NUMBER: _ClassVar[int]
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    WAITING_ON_TOOLS_FIELD_NUMBER: _ClassVar[int]
+    pool_id: str
+    cursor: int
+    waiting_on_tools: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, pool_id: _Optional[str] = ..., cursor: _Optional[int] = ..., waiting_on_tools: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class StatsReply(_message.Message):
+    __slots__ = ("report",)
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    report: bytes
+    def __init__(self, report: _Optional[bytes] = ...) -> None: ...
