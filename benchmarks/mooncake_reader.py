@@ -15,11 +15,18 @@ import subprocess
 import sys
 import sysconfig
 import time
+from pathlib import Path
 from typing import Any
 
 MASTER = "127.0.0.1:50051"
-TUNING = {"MC_TCP_BIND_ADDRESS": "127.0.0.1", "MC_TCP_ENABLE_CONNECTION_POOL": "1", "MC_TCP_SLICE_SIZE": "4194304"}
+TUNING = {
+    "MC_TCP_BIND_ADDRESS": "127.0.0.1",
+    "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+    "MC_TCP_SLICE_SIZE": "4194304",
+    "MC_TCP_LANES_PER_PEER": "16",
+}
 BATCH_BYTES = (8 << 20, 32 << 20, 128 << 20, 1 << 30)  # the fastest is used
+MAX_BATCH_KEYS = 1024  # more overflow its queue
 
 
 def connect(segment_bytes: int, block_bytes: int, blocks: int) -> tuple[Any, mmap.mmap, list[int]]:
@@ -35,6 +42,7 @@ def connect(segment_bytes: int, block_bytes: int, blocks: int) -> tuple[Any, mma
 def main(path: str, block_bytes: int, blocks: int) -> None:
     os.environ.update(TUNING)
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    Path("/proc/sys/net/ipv4/tcp_congestion_control").write_text("reno")  # in this namespace; as kvlane would choose
     subprocess.Popen(["mooncake_master", "--rpc_address=127.0.0.1", "--rpc_port=50051", "--metrics_host=127.0.0.1"])
     time.sleep(1.5)
     keys, contents, (is_ready, tell_ready) = [str(n) for n in range(blocks)], os.urandom(block_bytes), os.pipe()
@@ -50,7 +58,7 @@ def main(path: str, block_bytes: int, blocks: int) -> None:
     store, buffer, places = connect(0, block_bytes, blocks)
 
     def read_all(batch_bytes: int) -> float:
-        started, step = time.perf_counter(), max(1, batch_bytes // block_bytes)
+        started, step = time.perf_counter(), min(max(1, batch_bytes // block_bytes), MAX_BATCH_KEYS)
         for first in range(0, blocks, step):
             sizes = [block_bytes] * len(keys[first : first + step])
             if store.batch_get_into(keys[first : first + step], places[first : first + step], sizes) != sizes:

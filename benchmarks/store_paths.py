@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import redis
 
+from ..kvstore.transport import tune
 from ..proto.errors import UserError
 from ..proto.leases import Terms
 from ..proto.node_pb2 import PurgeOrder
@@ -165,6 +166,8 @@ def over_bare_tcp(prompt: Prompt) -> Iterator[list[Way]]:
         for source, target in zip(*halves, strict=True):
             near = opened.enter_context(socket.create_connection(listener.getsockname()))
             far = opened.enter_context(listener.accept()[0])
+            tune(near)
+            tune(far)
             jobs += [(far.sendall, source), (near.recv_into, target, 0, socket.MSG_WAITALL)]
         yield [Way("read from a peer's DRAM", LIMIT, lambda: list(pool.map(lambda job: job[0](*job[1:]), jobs)))]
 
@@ -197,7 +200,8 @@ def from_mooncake(prompt: Prompt) -> Iterator[list[Way]]:
 
             def read() -> None:
                 orders.send(b"!")
-                _require(bool(orders.recv(1)), f"Mooncake failed: {child.log.read_text()[-1000:]}")
+                if not orders.recv(1):
+                    raise UserError(f"Mooncake failed: {child.log.read_text()[-1000:]}")
 
             yield [Way("read from a peer's DRAM", "Mooncake", read, [child])]
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from ..deploy import services
 from ..deploy.ports import free_port
-from ..kvstore.client import StoreClient
+from ..kvstore.client import StoreClient, poll_interval_s
 from ..kvstore.settings import StoreSettings
 from ..proto.errors import UserError
 from ..proto.figures import NodeFigures
@@ -104,10 +104,10 @@ class RunningStore:
     def look_up(
         self, keys: Sequence[bytes], terms: Terms = PLAIN, on_gpu: int = 0, client: StoreClient | None = None
     ) -> Found:
-        client = client or self.client
+        client, began = client or self.client, time.monotonic()
         reply = client.look_up(Lookup([list(keys)], terms, on_gpu))
         while isinstance(reply, Fetching):  # the store ends this by its deadline
-            time.sleep(0.002)
+            time.sleep(max(0.001, poll_interval_s(time.monotonic() - began)))  # an idle engine steps each 1 ms
             reply = client.look_up(Poll(reply.number))
         return reply
 

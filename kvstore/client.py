@@ -18,8 +18,15 @@ from ..proto.receipts import Receipt
 TIMEOUT_S = 2.0
 # A dead store refuses at once, but each call to a hung one costs a whole timeout.
 PAUSE_AFTER_TIMEOUT_S = 15.0
+POLL_SHARE = 0.05  # of the time waited so far
+MAX_POLL_INTERVAL_S = 0.05
 
 R = TypeVar("R", bound=wire.Message)
+
+
+def poll_interval_s(waited_s: float) -> float:
+    """How long to wait before asking again about a lookup that is fetching."""
+    return min(POLL_SHARE * waited_s, MAX_POLL_INTERVAL_S)
 
 
 class StoreUnavailable(Exception):

@@ -1,6 +1,7 @@
 """The other stores, as sources of blocks."""
 
 import asyncio
+import os
 from collections.abc import Sequence
 from time import monotonic
 
@@ -18,8 +19,8 @@ MAX_PEERS = 2000
 
 
 class Peer:
-    lanes = 4
-    batch_bytes = 128 << 20
+    lanes = min(4, len(os.sched_getaffinity(0)))  # more lanes than cores only evict each other from the cache
+    batch_bytes = 256 << 20
 
     def __init__(self, client: NodeClient, receiver: Receiver, figures: TransferFigures) -> None:
         self.client = client

@@ -21,7 +21,7 @@ from .checksum import checksum
 
 TOKEN_BYTES = 16
 CHECKSUM = struct.Struct("<Q")
-CALL_BYTES = 1 << 20  # small enough to be hashed while still in the CPU's cache
+CALL_BYTES = 2 << 20  # small enough to be hashed while still in the CPU's cache
 MAX_CALL_BLOCKS = 512  # each takes two of the kernel's 1,024 buffers
 CALL_TIMEOUT_S = 2
 TRANSFER_TIMEOUT_S = 20
@@ -107,7 +107,7 @@ class Receiver:
 def _send(connection: socket.socket, groups: Iterator[Blocks]) -> int:
     sent, deadline = 0, monotonic() + TRANSFER_TIMEOUT_S
     with contextlib.suppress(OSError):
-        _block_with_timeouts(connection)
+        tune(connection)
         for blocks in groups:
             buffers = [buffer for view, value in blocks for buffer in (view, CHECKSUM.pack(value))]
             if connection.sendmsg(buffers) < sum(map(len, buffers)) or monotonic() > deadline:
@@ -121,7 +121,7 @@ def _receive(address: tuple[str, int], token: bytes, keys: Sequence[bytes], view
     stated = [bytearray(CHECKSUM.size) for _ in range(step)]
     with contextlib.suppress(OSError), socket.create_connection(address, CALL_TIMEOUT_S) as connection:
         connection.sendall(token)
-        _block_with_timeouts(connection)
+        tune(connection)
         while good < len(keys) and monotonic() < deadline:
             pairs = list(zip(views[good : good + step], stated, strict=False))
             size = connection.recvmsg_into([buffer for pair in pairs for buffer in pair], 0, socket.MSG_WAITALL)[0]
@@ -133,9 +133,12 @@ def _receive(address: tuple[str, int], token: bytes, keys: Sequence[bytes], view
     return good
 
 
-def _block_with_timeouts(connection: socket.socket) -> None:
-    """The kernel's own timeouts. With Python's, each call would return after a few packets and retake the GIL."""
-    connection.setblocking(True)
+def tune(connection: socket.socket) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # BBR is made for long paths, and its pacing timers cost a fifth more CPU. Reno is open to every user.
+    if connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+    # The kernel's own timeouts. With Python's, each call would return after a few packets and retake the GIL.
+    connection.setblocking(True)
     for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
         connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", CALL_TIMEOUT_S, 0))

@@ -4,14 +4,12 @@ import contextlib
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from time import monotonic
 
-from ..kvstore.client import StoreClient, StoreUnavailable
+from ..kvstore.client import StoreClient, StoreUnavailable, poll_interval_s
 from ..proto.receipts import Receipt
 from ..proto.store import Fetching, Found, Lookup, Poll
 
 # A healthy store answers within this, which spares the request a whole step's wait.
 PATIENCE_S = 0.003
-POLL_SHARE = 0.05  # of the time waited so far
-MAX_POLL_INTERVAL_S = 0.05
 
 
 class StoreLine:
@@ -56,6 +54,6 @@ class Inquiry:
             return None
         if isinstance(reply := self._reply.result(), Found):
             return reply
-        if monotonic() - self._asked_at > min(POLL_SHARE * (monotonic() - self._began_at), MAX_POLL_INTERVAL_S):
+        if monotonic() - self._asked_at > poll_interval_s(monotonic() - self._began_at):
             self._asked_at, self._reply = monotonic(), self._line.ask(Poll(reply.number))
         return None

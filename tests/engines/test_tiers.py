@@ -53,10 +53,11 @@ def test_a_prompt_comes_back_from_disk_after_a_full_restart_unless_damaged_or_fo
         expected = stack.uncached(messages, 24)
         assert same_answer(completion, expected)
 
-    with (disk / "kvlane-v1.blocks-0").open("r+b") as file:
-        at = 10 * 128 * 1024 + 7  # in the eleventh block
-        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, at)[0] ^ 0x40]), at)
-    with RealStack(tmp_path, *arguments, model=model, key="key", secret="") as stack:
+        with (disk / "kvlane-v1.blocks-0").open("r+b") as file:
+            at = 10 * 128 * 1024 + 7  # in the eleventh block
+            os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, at)[0] ^ 0x40]), at)
+        stack.restart_store()
+        stack.clear_gpu_caches(stack.child("store").environ()["KVLANE_SECRET"])
         completion, record = stack.chat(messages, 24)
         assert record["disk_tokens"] == record["cached_tokens"] == 10 * 64 and same_answer(completion, expected)
         assert node_of(stack)["transfers"]["disk_read"]["failures"] == 1

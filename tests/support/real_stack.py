@@ -64,10 +64,11 @@ class Routed:
 
         wait_for(is_whole, 400, 0.5)
 
-    def clear_gpu_caches(self):
+    def clear_gpu_caches(self, secret=SECRET):
+        headers = {"authorization": f"Bearer {secret}"}
         for url in self.worker_urls().values():
             # It fails while blocks are still being saved.
-            wait_for(lambda url=url: httpx.post(f"{url}/reset_prefix_cache", headers=ADMIN).json()["success"])
+            wait_for(lambda url=url: httpx.post(f"{url}/reset_prefix_cache", headers=headers).json()["success"])
 
     def chat(self, messages, max_tokens=12, **options):
         """A greedy turn: the completion, and the router's record of it."""

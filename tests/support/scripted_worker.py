@@ -6,10 +6,16 @@ import threading
 from dataclasses import dataclass
 
 from aiohttp import web
+from msgspec.json import encode
 
 from kvlane.benchmarks.mock_replies import stream_events, whole_reply
 from kvlane.router.apis import API_BY_PATH
 
+TOOL_CALLS = {
+    "chat": {"choices": [{"message": {"tool_calls": [{"id": "1"}]}, "finish_reason": "tool_calls"}]},
+    "responses": {"output": [{"type": "function_call"}]},
+    "messages": {"content": [{"type": "tool_use"}], "stop_reason": "tool_use"},
+}
 LOOP = asyncio.new_event_loop()
 threading.Thread(target=LOOP.run_forever, daemon=True).start()
 
@@ -31,13 +37,14 @@ class Received:
 
 class ScriptedWorker:
     """`mode` is one of: ok, hold (before any byte), hold-stream (after one token),
-    die, die-in-stream, error, error-event, count, flood.
+    die, die-in-stream, error, error-event, count, flood, tool-call.
     """
 
     def __init__(self, models=("mock",), kv_tokens=10_000_000, key=None):
         self.models, self.kv_tokens, self.key = list(models), kv_tokens, key
         self.mode = "ok"
         self.is_frozen = False
+        self.on_request = lambda: None
         self.keeps_requests = True
         self.received = []
         self.running = self.aborted = self.flooded_bytes = 0
@@ -82,6 +89,7 @@ class ScriptedWorker:
             self.received.append(received)
         if request.path.endswith("count_tokens"):
             return web.json_response({"input_tokens": 7})
+        self.on_request()
         self.running += 1
         try:
             return await self._generate(request, len(received.raw) // 4, received.json.get("stream"))
@@ -97,6 +105,8 @@ class ScriptedWorker:
             await self._released.wait()
         if mode == "error" or (mode == "error-event" and not streams):
             return web.json_response({"error": {"message": "the engine is dead"}}, status=500)
+        if mode == "tool-call":
+            return web.Response(body=encode(whole_reply(api, tokens, 0, 3) | TOOL_CALLS[api]))
         if not streams and mode != "die":
             return web.json_response(whole_reply(api, tokens, 0, 3))
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
