@@ -23,8 +23,8 @@ lint: $(READY)
 setup: $(READY)
 
 servers:
-	@command -v redis-server >/dev/null && command -v ip >/dev/null || \
-		{ $(AS_ROOT) apt-get update && $(AS_ROOT) apt-get install -y redis-server iproute2; }
+	@command -v redis-server >/dev/null && command -v ip >/dev/null && command -v chromium >/dev/null || \
+		{ $(AS_ROOT) apt-get update && $(AS_ROOT) apt-get install -y redis-server iproute2 chromium; }
 
 stubs:
 	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(STUBS) --pyi_out=$(STUBS) --grpc_python_out=$(STUBS) node.proto

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -11,7 +11,7 @@ from ..proto.errors import UserError
 from ..proto.secret import SECRET_VARIABLE
 from ..router.settings import RouterSettings
 from ..workers.launch import DEFAULT_MODEL
-from . import bench_cli, store_cli, store_options
+from . import bench_cli, router_options, store_cli, store_options
 from .terminal import console
 
 DEFAULTS = RouterSettings()
@@ -24,24 +24,6 @@ app = typer.Typer(
 )
 app.add_typer(store_cli.app, name="store")
 app.add_typer(bench_cli.app, name="bench")
-
-Host = Annotated[str, Option(help="Address to listen on. Any but loopback needs --api-key.")]
-Port = Annotated[int, Option(min=0, max=65535, help="Port to listen on; 0 takes a free one.")]
-ApiKeys = Annotated[
-    list[str] | None,
-    Option(
-        "--api-key",
-        envvar="KVLANE_API_KEYS",
-        metavar="[TENANT:]KEY",
-        help="A key that clients must send; repeat for more. Tenants share no cache.",
-    ),
-]
-Policy = Annotated[str, Option(help="cost, consistent-hash, least-loaded or round-robin.")]
-MaxBody = Annotated[str, Option(metavar="SIZE", help="Largest request body.")]
-QueueTimeout = Annotated[float, Option(min=0, metavar="SECONDS", help="Longest wait for room on a worker.")]
-WorkerTimeout = Annotated[float, Option(min=1, metavar="SECONDS", help="Longest silence from a worker in a request.")]
-Certificate = Annotated[str | None, Option(metavar="FILE", help="Serve HTTPS with this PEM certificate.")]
-PrivateKey = Annotated[str | None, Option(metavar="FILE", help="The certificate's private key.")]
 
 
 @app.command()
@@ -67,15 +49,21 @@ def up(
     workers: Annotated[
         int | None, Option(min=1, max=256, help="By default one for each GPU, or two on the CPU.")
     ] = None,
-    host: Host = DEFAULTS.host,
-    port: Port = DEFAULTS.port,
-    api_keys: ApiKeys = None,
-    policy: Policy = DEFAULTS.policy,
-    max_body: MaxBody = "64MB",
-    queue_timeout: QueueTimeout = DEFAULTS.queue_timeout_s,
-    worker_timeout: WorkerTimeout = DEFAULTS.worker_timeout_s,
-    ssl_certfile: Certificate = None,
-    ssl_keyfile: PrivateKey = None,
+    host: router_options.Host = DEFAULTS.host,
+    port: router_options.Port = DEFAULTS.port,
+    api_keys: router_options.ApiKeys = None,
+    policy: router_options.Policy = DEFAULTS.policy,
+    max_body: router_options.MaxBody = "64MB",
+    queue_timeout: router_options.QueueTimeout = DEFAULTS.queue_timeout_s,
+    worker_timeout: router_options.WorkerTimeout = DEFAULTS.worker_timeout_s,
+    ssl_certfile: router_options.Certificate = None,
+    ssl_keyfile: router_options.PrivateKey = None,
+    min_cache_tokens: router_options.MinCacheTokens = DEFAULTS.min_cache_tokens,
+    sort_tools: router_options.SortTools = False,
+    drop_fields: router_options.DropFields = None,
+    move_lines: router_options.MoveLines = None,
+    price: router_options.Price = DEFAULTS.prices.per_million,
+    price_factors: router_options.PriceFactors = "0.1,1.25,2",
     dram: store_options.Dram = None,
     disk: store_options.Disk = None,
     disk_size: store_options.DiskSize = None,
@@ -97,7 +85,7 @@ def up(
     model = flags.pop(0) if flags and not flags[0].startswith("-") else DEFAULT_MODEL
     if flags and not flags[0].startswith("-"):
         raise UserError(f"Unexpected argument {flags[0]!r}. Give one model, and any vLLM flags after --.")
-    settings = _router_settings(context.params, [], [])
+    settings = router_options.router_settings(context.params, [], [])
     store = store_options.store_settings(context.params, store_host, store_port)
     plan = stack.plan_for_this_machine(model, workers, None if dram is None else parse_size("--dram", dram), flags)
     services.run_until_signal(stack.serve(plan, settings, store, console()))
@@ -113,38 +101,28 @@ def router(
         list[str] | None,
         Option("--store", metavar="HOST:PORT", help="A kvlane store that workers are attached to; repeat for more."),
     ] = None,
-    host: Host = DEFAULTS.host,
-    port: Port = DEFAULTS.port,
-    api_keys: ApiKeys = None,
-    policy: Policy = DEFAULTS.policy,
-    max_body: MaxBody = "64MB",
-    queue_timeout: QueueTimeout = DEFAULTS.queue_timeout_s,
-    worker_timeout: WorkerTimeout = DEFAULTS.worker_timeout_s,
-    ssl_certfile: Certificate = None,
-    ssl_keyfile: PrivateKey = None,
+    host: router_options.Host = DEFAULTS.host,
+    port: router_options.Port = DEFAULTS.port,
+    api_keys: router_options.ApiKeys = None,
+    policy: router_options.Policy = DEFAULTS.policy,
+    max_body: router_options.MaxBody = "64MB",
+    queue_timeout: router_options.QueueTimeout = DEFAULTS.queue_timeout_s,
+    worker_timeout: router_options.WorkerTimeout = DEFAULTS.worker_timeout_s,
+    ssl_certfile: router_options.Certificate = None,
+    ssl_keyfile: router_options.PrivateKey = None,
+    min_cache_tokens: router_options.MinCacheTokens = DEFAULTS.min_cache_tokens,
+    sort_tools: router_options.SortTools = False,
+    drop_fields: router_options.DropFields = None,
+    move_lines: router_options.MoveLines = None,
+    price: router_options.Price = DEFAULTS.prices.per_million,
+    price_factors: router_options.PriceFactors = "0.1,1.25,2",
 ) -> None:
     """Run the router alone, in front of vLLM servers. If they have an --api-key, set KVLANE_SECRET to it."""
     from . import services
 
     if not workers and not os.environ.get(SECRET_VARIABLE):
         raise UserError("Name the vLLM servers, as in: kvlane router --worker http://127.0.0.1:8001")
-    services.run_router(_router_settings(context.params, workers or [], stores or []))
-
-
-def _router_settings(options: dict[str, Any], workers: list[str], stores: list[str]) -> RouterSettings:
-    """From the options that `up` and `router` share."""
-    from .units import parse_size
-
-    return RouterSettings(
-        workers=workers,
-        stores=stores,
-        api_keys=list(options["api_keys"] or ()),
-        max_body_bytes=parse_size("--max-body", options["max_body"]),
-        queue_timeout_s=options["queue_timeout"],
-        worker_timeout_s=options["worker_timeout"],
-        secret=os.environ.get(SECRET_VARIABLE, "").strip() or None,
-        **{name: options[name] for name in ("host", "port", "policy", "ssl_certfile", "ssl_keyfile")},
-    )
+    services.run_router(router_options.router_settings(context.params, workers or [], stores or []))
 
 
 def main() -> None:

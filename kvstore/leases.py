@@ -87,6 +87,18 @@ class Leases:
         self, parent: bytes | None, keys: Sequence[bytes], block_bytes: int, terms: Terms, born: float, now: float
     ) -> None:
         """Leases the whole prompt that ends with `keys`. `born` counts only if none of it was known."""
+        if not terms.prefixes:
+            return self._grant(parent, keys, block_bytes, terms, born, now)
+        chain, granted = self.chain_to(parent) + list(keys), 0
+        for blocks, ttl_s in [*sorted(terms.prefixes), (len(chain), terms.ttl_s)]:
+            if granted < min(blocks, len(chain)):
+                granted = min(blocks, len(chain))
+                self._grant(None, chain[:granted], block_bytes, structs.replace(terms, ttl_s=ttl_s), born, now)
+        return None
+
+    def _grant(
+        self, parent: bytes | None, keys: Sequence[bytes], block_bytes: int, terms: Terms, born: float, now: float
+    ) -> None:
         known = leading(self.of, keys)
         tip, new = keys[known - 1] if known else parent, keys[known:]
         if tip:
@@ -179,8 +191,10 @@ class Leases:
         )
 
     def _take_over(self, lease: Lease, now: float) -> None:
+        # A promise that is taken over comes to cover all of the new lease, so a long one is left where it is.
+        most = min(lease.until, max(lease.promised, now + self.policy.default_s))
         for old, keys in reversed(self.path(lease.parent)):
-            if old.is_live and (old.promised > lease.until or lease.until <= now):
+            if old.is_live and (old.promised > most or lease.until <= now):
                 break
             lease.keys[:0] = keys
             lease.parent, old.parent = old.parent, keys[-1]

@@ -9,6 +9,7 @@ MAX_TTL_S = 24 * 3600
 MAX_NAME_LENGTH = 200
 
 Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
+Ttl = Annotated[float, Meta(ge=0, le=MAX_TTL_S)]
 
 
 class Terms(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -16,5 +17,7 @@ class Terms(Struct, frozen=True, omit_defaults=True, gc=False):
     tenant: Name = "default"
     session: Name = ""
     agent: Name = ""  # within the session
-    ttl_s: Annotated[float, Meta(ge=0, le=MAX_TTL_S)] | None = None  # None leaves it to the store's policy
+    ttl_s: Ttl | None = None  # None leaves it to the store's policy
+    min_tokens: int = 0  # a shorter prompt is not stored
+    prefixes: Annotated[tuple[tuple[int, Ttl], ...], Meta(max_length=4)] = ()  # leading blocks with TTLs of their own
     recompute_s: float = 1.0  # for one block, as the connector has measured it

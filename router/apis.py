@@ -18,10 +18,11 @@ ERROR_TYPES = {
 class ApiError(Exception):
     """Becomes the reply, in the shape of the API that was called."""
 
-    def __init__(self, status: int, message: str, retry_after_s: int | None = None) -> None:
+    def __init__(self, status: int, message: str, retry_after_s: int | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
         self.retry_after_s = retry_after_s
+        self.code = code
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,8 +53,9 @@ class Api:
         status = self.status_of(error)
         kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
         if self is MESSAGES:
-            return {"type": "error", "error": {"type": kind, "message": str(error)}}
-        return {"error": {"message": str(error), "type": kind, "param": None, "code": None}}
+            details = {"details": {"error_code": error.code}} if error.code else {}
+            return {"type": "error", "error": {"type": kind, "message": str(error)} | details}
+        return {"error": {"message": str(error), "type": kind, "param": None, "code": error.code}}
 
 
 CHAT = Api("chat", "messages")

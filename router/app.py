@@ -6,7 +6,7 @@ import logging
 import resource
 import socket
 import ssl
-from time import monotonic
+from time import monotonic, time
 
 from ..proto.addresses import check_store_address, is_loopback
 from ..proto.errors import UserError
@@ -21,8 +21,11 @@ from .policies import POLICIES
 from .relay import Relay
 from .server import Client, Server
 from .settings import RouterSettings
+from .stats.api import StatsApi
+from .stats.views import Views
 from .store_link import StoreLink
 from .tenants import Tenants
+from .timeline import STEP_S
 
 TICK_S = 0.1
 TICKS_PER_SWEEP = 5
@@ -45,9 +48,11 @@ class Router:
         self._store = StoreLink(stores, settings.secret or cluster_secret(), fleet, ledger) if stores else None
         self._membership = Membership(fleet, settings, credentials)
         self._dispatcher = Dispatcher(fleet, POLICIES[settings.policy], settings.queue_timeout_s)
-        self._relay = Relay(self._dispatcher, self._membership, ledger, credentials, self._store)
+        self._relay = Relay(settings, self._dispatcher, self._membership, ledger, credentials, self._store)
         tenants = Tenants(settings.api_keys, settings.secret, settings.secret_lasts)
-        endpoints = Endpoints(tenants, fleet, self._membership, self._dispatcher, self._relay, ledger, self._store)
+        self._views = Views(ledger, fleet, self._membership, self._dispatcher, self._store, settings.prices)
+        stats = StatsApi(self._views, self._store)
+        endpoints = Endpoints(tenants, fleet, self._membership, self._dispatcher, self._relay, stats, self._store)
         self._server = Server(settings, endpoints.find)
 
     async def serve(self, listener: socket.socket) -> None:
@@ -61,7 +66,7 @@ class Router:
             members = [self._membership.add(spec) for spec in settings.workers]
         except ApiError as error:
             raise UserError(str(error)) from None
-        chores = [loop.create_task(chore) for chore in (self._tick(), self._ping())]
+        chores = [loop.create_task(chore) for chore in (self._tick(), self._ping(), self._sample())]
         if self._store:
             chores.append(loop.create_task(self._store.run()))
         # A ring that lacks some workers would send the first requests to the wrong homes.
@@ -96,6 +101,12 @@ class Router:
                 await asyncio.sleep(TICK_S)
                 self._dispatcher.tick(monotonic())
             self._server.sweep(monotonic())
+
+    async def _sample(self) -> None:
+        while True:
+            # Just before each whole step of the clock, which is where a history's steps end.
+            await asyncio.sleep(STEP_S - (time() + 2 * TICK_S) % STEP_S + TICK_S)
+            self._views.sample()
 
     async def _ping(self) -> None:
         while True:

@@ -1,22 +1,30 @@
 """Reads a request's body, and makes the worker's: the client's own bytes, with kvlane's fields added."""
 
 from collections.abc import Iterator
+from hashlib import sha256
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
 from msgspec.json import encode
+from xxhash import xxh3_64_intdigest
 
 from ..proto.leases import TERMS_FIELD, Terms
 from .apis import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Api, ApiError
+from .caching import Wishes, read_wishes
 from .canonical import ABSENT, Canonical, MessagesTurn, Part, Text, Tools, plain_text
 from .prompt import Prompt
+from .repairs import Repairs
+from .settings import RouterSettings
 from .tenants import Tenant
 
 # Each JSON value costs far more memory decoded than sent, so a large body of tiny values is refused unread.
 MAX_VALUES = 2_000_000
 # These can replace the prompt, or falsify the usage, so only the router sets them.
 TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
+NO_PARTS = Canonical()
+NO_RULES = Repairs(RouterSettings())
 
 
 class Envelope(Struct, gc=False):
@@ -34,6 +42,23 @@ class Envelope(Struct, gc=False):
     ec_transfer_params: Raw = ABSENT
     vllm_xargs: dict[str, Raw] | None = None
     prompt_embeds: Raw = ABSENT
+    cache_control: Any = None
+    diagnostics: Any = None
+    thread: Any = None
+    prompt_cache_key: str | None = None
+    prompt_cache_options: Any = None
+    prompt_cache_retention: Any = None
+    thinking: Raw = ABSENT
+    reasoning: Raw = ABSENT
+    reasoning_effort: Raw = ABSENT
+    output_config: Raw = ABSENT
+    tool_choice: Raw = ABSENT
+    chat_template_kwargs: Raw = ABSENT
+
+
+_rendered_settings = attrgetter(
+    "thinking", "reasoning", "reasoning_effort", "output_config", "tool_choice", "chat_template_kwargs"
+)
 
 
 def _decoder(api: Api, turns: Any, tools: Any) -> Any:
@@ -50,43 +75,61 @@ _split_object = msgspec.json.Decoder(dict[str, Raw]).decode
 class Body(Struct):
     model: str | None
     prompt: Prompt
+    parts: Canonical
+    wishes: Wishes
+    settings: int  # a hash of the other fields that a chat template may render
+    ttl_s: float | None
+    has_terms: bool
     streams: bool
     hides_usage: bool  # the router has asked for usage that the client did not
     output_limit: int | None
     for_worker: list[bytes | memoryview]
 
+    def drop_text(self) -> None:
+        self.parts = NO_PARTS
+        self.for_worker.clear()
+        self.prompt.drop_text()
 
-def read_body(api: Api, raw: bytes, tenant: Tenant, terms: Terms | None) -> Body:
+
+def read_body(api: Api, raw: bytes, tenant: Tenant, terms: Terms | None, repairs: Repairs = NO_RULES) -> Body:
     if len(raw) > MAX_VALUES and sum(map(raw.count, (b",", b"[", b"{"))) > MAX_VALUES:
         raise ApiError(413, f"The body has more than {MAX_VALUES:,} commas and brackets. Send a smaller request.")
     try:
-        return _read(api, raw, tenant, terms)
+        return _read(api, raw, tenant, terms, repairs)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise ApiError(400, f"The body is not a valid request (one JSON object, in UTF-8): {error}") from None
     except RecursionError:
         raise ApiError(400, "The body's JSON is nested too deeply.") from None
 
 
-def _read(api: Api, raw: bytes, tenant: Tenant, terms: Terms | None) -> Body:
-    fields, text, may_have_media_ids = _decode(api, raw)
+def _read(api: Api, raw: bytes, tenant: Tenant, terms: Terms | None, repairs: Repairs) -> Body:
+    decoded = None if repairs.has_rules and api is not COMPLETIONS else _decode(api, raw)
+    if not decoded or decoded[2].needs_repair:
+        stable, raw = repairs.apply(api, raw)
+        decoded = _decode(api, stable)
+    fields, text, parts = decoded
     if fields.previous_response_id and api is RESPONSES:
         raise ApiError(400, "previous_response_id is not supported. Send the whole conversation in `input`.")
+    wishes = read_wishes(api, fields, parts)
     if fields.turns is ABSENT and not fields.prompt_embeds:
         raise ApiError(400, f"The field `{api.turns_field}` is missing.")
 
     own_salt = fields.cache_salt or None
-    salt = tenant.salt(own_salt)
+    key = fields.prompt_cache_key
+    salt = tenant.salt(sha256(encode((own_salt, key))).hexdigest() if key else own_salt)
     added: dict[str, Any] = {}
     replaced: dict[str, Any] = {}  # None removes a field
     if fields.kv_transfer_params or fields.ec_transfer_params:
         replaced |= dict.fromkeys(TRANSFER_FIELDS)
     if (extras := fields.vllm_xargs) and not extras.keys().isdisjoint(TRANSFER_FIELDS):
         replaced["vllm_xargs"] = {name: value for name, value in extras.items() if name not in TRANSFER_FIELDS}
+    if wishes.is_prewarm:
+        replaced["max_tokens" if api is MESSAGES else "max_output_tokens"] = 1
     if terms:
         added["kv_transfer_params"] = {TERMS_FIELD: terms}
     if salt and salt != own_salt:
         (added if fields.cache_salt is msgspec.UNSET else replaced)["cache_salt"] = salt
-        if may_have_media_ids:
+        if parts.has_media_ids:
             replaced |= _with_scoped_media_ids(api, raw, tenant)
     streams, options = fields.stream is True, fields.stream_options or {}
     if hides_usage := streams and api in (CHAT, COMPLETIONS) and not options.get("include_usage"):
@@ -97,6 +140,11 @@ def _read(api: Api, raw: bytes, tenant: Tenant, terms: Terms | None) -> Body:
     return Body(
         fields.model,
         Prompt(encode((fields.model, salt)), *text),
+        parts,
+        wishes,
+        _settings_of(fields),
+        wishes.ttl_s or (terms and terms.ttl_s),
+        bool(terms),
         streams,
         hides_usage,
         limit if type(limit) is int and limit > 0 else None,
@@ -104,18 +152,23 @@ def _read(api: Api, raw: bytes, tenant: Tenant, terms: Terms | None) -> Body:
     )
 
 
-def _decode(api: Api, raw: bytes) -> tuple[Any, Text, bool]:
-    """The top-level fields, the prompt's text, and whether it may have a media part with a uuid."""
+def _decode(api: Api, raw: bytes) -> tuple[Any, Text, Canonical]:
+    """The top-level fields, the prompt's text, and its parts."""
     typed, opaque = _DECODERS[api]
     try:
         fields, canonical = typed(raw), Canonical()
         if api is COMPLETIONS or fields.turns is ABSENT:
-            return fields, plain_text(fields.turns), False
-        return fields, canonical.conversation(fields.tools, fields.system, fields.turns), canonical.has_media_ids
+            return fields, plain_text(fields.turns), NO_PARTS
+        return fields, canonical.conversation(fields.tools, fields.system, fields.turns), canonical
     except msgspec.ValidationError:  # a shape that the worker may know, or else will refuse in its own words
         fields = opaque(raw)
         text = encode([part or None for part in (fields.tools, fields.system, fields.turns)])
-        return fields, (memoryview(text), len(text)), True
+        return fields, (memoryview(text), len(text)), Canonical(has_media_ids=True)
+
+
+def _settings_of(fields: Envelope) -> int:
+    settings = _rendered_settings(fields)
+    return xxh3_64_intdigest(b"\n".join(settings)) if any(settings) else 0
 
 
 def _with_scoped_media_ids(api: Api, raw: bytes, tenant: Tenant) -> dict[str, Any]:

@@ -6,6 +6,7 @@ decoded, which is most of the router's speed.
 """
 
 import contextlib
+import re
 from array import array
 from itertools import chain
 from typing import Any
@@ -17,7 +18,10 @@ from xxhash import xxh3_64_hexdigest
 
 ABSENT = Raw()
 MEDIA_STAND_IN_BYTES = 4096  # about the tokens of one image, whatever the size of its encoding
-BILLING_LINE = b'"x-anthropic-billing-header'  # changes between turns; vLLM leaves it out of the prompt
+BILLING_LINE = b'"x-anthropic-billing-header'  # it changes between turns
+BLANK = re.compile(rb'"(?: |\\[nrt])*"')
+NULL = Raw(b"null")
+SYSTEM_ROLES = ("system", "developer")
 PLAIN_OPENING_BYTES = 128
 LIST = ord("[")
 
@@ -25,13 +29,14 @@ Text = tuple[memoryview, int]  # and the size of its opening
 
 
 class Part(Struct, omit_defaults=True, gc=False):
-    """A message, block or item of any API. Fields that are not listed do not count, and markers are among them."""
+    """A message, block or item of any API. Fields that are not listed do not count. Markers are taken out."""
 
     role: str | None = None
     name: Raw = ABSENT
     reasoning: Raw = ABSENT
     reasoning_content: Raw = ABSENT
     thinking: Raw = ABSENT
+    summary: Raw = ABSENT
     tool_calls: Raw = ABSENT
     arguments: Raw = ABSENT
     input: Raw = ABSENT
@@ -43,6 +48,8 @@ class Part(Struct, omit_defaults=True, gc=False):
     text: Raw = ABSENT
     output: Raw = ABSENT
     content: Raw = ABSENT
+    cache_control: Raw = ABSENT
+    prompt_cache_breakpoint: Raw = ABSENT
 
 
 class MessagesTurn(Struct, gc=False):
@@ -57,45 +64,60 @@ Tools = list[dict[str, Raw]]
 _split_parts = msgspec.json.Decoder(list[Part]).decode
 
 
-class Canonical:
-    """Raises msgspec.ValidationError on a shape that it does not know."""
+class Canonical(Struct, gc=False):
+    """What was found on the way. Raises msgspec.ValidationError on a shape that it does not know."""
 
-    __slots__ = ("has_media_ids",)
-
-    def __init__(self) -> None:
-        self.has_media_ids = False
+    tools: Tools | None = None
+    system: Any = None
+    turns: list[Any] = []
+    controls: list[Raw] = []  # the markers, in the order of the prompt
+    breakpoints: list[Raw] = []
+    last_control: Raw = ABSENT  # that of the very last block
+    has_media_ids: bool = False
+    needs_repair: bool = False
 
     def conversation(self, tools: Tools | None, system: Raw, turns: list[Part] | list[MessagesTurn] | str) -> Text:
         """The opening is all that comes before the model's first answer."""
         for tool in tools or ():
-            tool.pop("cache_control", None)
+            if (control := tool.pop("cache_control", NULL)) != NULL:
+                self.controls.append(control)
+        self.tools, self.system = tools, self._system(system) if system else None
         if isinstance(turns, str):
             turns = [Part("user", content=Raw(encode(turns)))]
         if turns and isinstance(turns[0], MessagesTurn):
             self._tidy_messages(turns)
         else:
             self._tidy(turns)
-        start = (tools, self._system(system))
+            if turns and turns[0].role in SYSTEM_ROLES:
+                self._note_billing(turns[0].content)
+        start, self.turns = (tools, self.system), turns
         whole, first_answer = _unclosed(encode((start, turns))), _first_answer(turns)
         if first_answer == len(turns):
             return whole, len(whole)
         return whole, len(_unclosed(encode((start, turns[:first_answer]))))
 
     def _system(self, system: Raw) -> Any:
-        if not system or memoryview(system)[0] != LIST:
-            return system or None
-        blocks = [
-            block for block in _split_parts(system) if memoryview(block.text)[: len(BILLING_LINE)] != BILLING_LINE
-        ]
+        if memoryview(system)[0] != LIST:
+            self._note_billing(system)
+            return system
+        # vLLM drops a block that begins with the line, so only one that has more to say needs a repair.
+        blocks = [block for block in _split_parts(system) if not _is_billing(block.text) or b"\\n" in bytes(block.text)]
+        self._note_billing(blocks)
         return self._tidy_blocks(blocks)
 
+    def _note_billing(self, content: Any) -> None:
+        if any(_is_billing(block.text) for block in content) if type(content) is list else _is_billing(content):
+            self.needs_repair = True
+
     def _tidy_messages(self, turns: list[Any]) -> None:
-        blocks: list[Part] = []
+        blocks, content = [], None
         for turn in turns:
             if type(content := turn.content) is list:
                 blocks += content
                 if len(content) == 1 and content[0].text:
                     turn.content = msgspec.json.decode(content[0].text)  # as a plain string was
+        if type(content) is list and content and content[-1].cache_control != NULL:
+            self.last_control = content[-1].cache_control
         self._tidy(blocks)
 
     def _tidy_blocks(self, blocks: list[Part]) -> Any:
@@ -114,6 +136,20 @@ class Canonical:
                 part.output = self._tidy_blocks(_split_parts(output))
             if part.uuid:
                 self.has_media_ids = True
+            if part.cache_control or part.prompt_cache_breakpoint:
+                self._take_markers(part)
+
+    def _take_markers(self, part: Part) -> None:
+        for marker, found in ((part.cache_control, self.controls), (part.prompt_cache_breakpoint, self.breakpoints)):
+            if marker and marker != NULL:
+                found.append(marker)
+        part.cache_control = part.prompt_cache_breakpoint = ABSENT
+        if BLANK.fullmatch(memoryview(part.text)):
+            self.needs_repair = True
+
+
+def _is_billing(text: Any) -> bool:
+    return type(text) is Raw and memoryview(text)[: len(BILLING_LINE)] == BILLING_LINE
 
 
 def plain_text(prompt: Raw) -> Text:
@@ -140,6 +176,6 @@ def _first_answer(turns: list[Part] | list[MessagesTurn]) -> int:
     for index, turn in enumerate(turns):
         if turn.role == "user":
             user_has_spoken = True
-        elif user_has_spoken and turn.role not in ("system", "developer"):
+        elif user_has_spoken and turn.role not in SYSTEM_ROLES:
             return index
     return len(turns)

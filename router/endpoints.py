@@ -2,27 +2,24 @@
 
 from functools import partial
 from time import monotonic
-from typing import Any
-from urllib.parse import parse_qsl
 
 import msgspec
 from msgspec.json import encode
 
 from ..proto.errors import UserError
-from . import reports
-from .apis import API_BY_PATH, COUNT_TOKENS_PATH, Api, ApiError
+from .apis import API_BY_PATH, COUNT_TOKENS_PATH, ApiError
 from .dispatcher import Dispatcher
+from .explain import api_to_explain, explanation
 from .fleet import Fleet
-from .ledger import Ledger
 from .membership import Membership
-from .relay import Relay, read_job
+from .relay import Relay
 from .server import Client, Endpoint, Request
 from .sessions import name_of
+from .stats import page
+from .stats.api import StatsApi
+from .stats.views import worker_report
 from .store_link import StoreLink
 from .tenants import Tenant, Tenants
-
-RECENT_REQUESTS = 100
-APIS = {api.name: api for api in API_BY_PATH.values()}
 
 
 class _WorkerAddress(msgspec.Struct):
@@ -37,14 +34,15 @@ class Endpoints:
         membership: Membership,
         dispatcher: Dispatcher,
         relay: Relay,
-        ledger: Ledger,
+        stats: StatsApi,
         store: StoreLink | None,
     ) -> None:
         self._tenants = tenants
         self._fleet = fleet
         self._membership = membership
         self._dispatcher = dispatcher
-        self._ledger = ledger
+        self._relay = relay
+        self._stats = stats
         self._store = store
         self._for_tenants = {
             **{(b"POST", path): relay.generate for path in API_BY_PATH},
@@ -52,8 +50,16 @@ class Endpoints:
             (b"GET", b"/v1/models"): self._models,
             (b"POST", b"/explain"): self._explain,
         }
-        self._for_anyone = {(b"GET", b"/health"): self._health, (b"GET", b"/ready"): self._ready}
-        self._for_viewers = {(b"GET", b"/stats"): self._stats, (b"GET", b"/metrics"): self._metrics}
+        self._for_anyone = {
+            (b"GET", b"/health"): self._health,
+            (b"GET", b"/ready"): self._ready,
+            (b"GET", b"/openapi.json"): stats.openapi,
+            **{(b"GET", path): page.serve for path in page.PATHS},
+        }
+        self._for_viewers = {
+            **{(b"GET", path): stats.answer for path in stats.paths},
+            (b"GET", b"/metrics"): stats.metrics,
+        }
         self._for_owners = {(b"DELETE", b"/cache"): self._purge}
         self._for_admins = {(b"POST", b"/workers"): self._add_worker, (b"DELETE", b"/workers"): self._remove_worker}
 
@@ -65,9 +71,9 @@ class Endpoints:
             return partial(for_tenant, tenant)
         if endpoint := self._for_anyone.get(route):
             return endpoint
-        if for_viewer := self._for_viewers.get(route):
+        if for_viewer := self._for_viewers.get((route[0], self._stats.route_of(request.path))):
             tenant = None if self._tenants.is_admin(headers) else self._tenants.identify(headers)
-            return partial(for_viewer, tenant if self._tenants.count > 1 else None)
+            return partial(for_viewer, tenant.name if tenant and self._tenants.count > 1 else None)
         if for_owner := self._for_owners.get(route):
             return partial(for_owner, None if self._tenants.is_admin(headers) else self._tenants.identify(headers))
         if endpoint := self._for_admins.get(route):
@@ -92,35 +98,11 @@ class Endpoints:
         client.reply(200, encode({"object": "list", "data": list(self._fleet.models().values())}))
 
     async def _explain(self, tenant: Tenant, request: Request, client: Client) -> None:
-        job, _ = read_job(_api_to_explain(request), request, tenant)
-        client.reply(200, encode(reports.explanation(*self._dispatcher.consider(job, monotonic()))))
-
-    async def _stats(self, only: Tenant | None, request: Request, client: Client) -> None:
-        client.reply(200, encode(await self._gather_stats(only)))
-
-    async def _metrics(self, only: Tenant | None, request: Request, client: Client) -> None:
-        client.reply(
-            200, reports.metrics(await self._gather_stats(only)), b"content-type: text/plain; version=0.0.4\r\n"
-        )
-
-    async def _gather_stats(self, only: Tenant | None) -> dict[str, Any]:
-        """One tenant among several sees its own requests, and nothing of the fleet that they share."""
-        if self._store:
-            await self._store.collect()
-        nodes = self._store.nodes if self._store and not only else []
-        by_tenant = {only.name: self._ledger.by_tenant[only.name]} if only else self._ledger.by_tenant
-        return {
-            "totals": reports.sum_of(by_tenant),
-            "tenants": by_tenant,
-            "waiting_requests": self._dispatcher.waiting,
-            "workers": [] if only else [reports.worker_report(member) for member in self._membership.members.values()],
-            "store": reports.pool_of(nodes),
-            "nodes": nodes,
-            "recent": self._ledger.recent(only and only.name, RECENT_REQUESTS),
-        }
+        job, _ = self._relay.read(api_to_explain(request), request, tenant)
+        client.reply(200, encode(explanation(*self._dispatcher.consider(job, monotonic()))))
 
     async def _purge(self, caller: Tenant | None, request: Request, client: Client) -> None:
-        query = _query_of(request)
+        query = request.query()
         # A misspelt or empty `session` would otherwise purge the whole tenant.
         if not all(query.values()) or not query.keys() <= {"tenant", "session"}:
             raise ApiError(400, "This takes only `tenant` and `session`, and neither may be empty.")
@@ -139,36 +121,11 @@ class Endpoints:
         except (msgspec.DecodeError, UserError, RecursionError, UnicodeError) as error:
             raise ApiError(400, f'Send {{"url": "http://HOST:PORT"}}: {error}') from None
         await member.was_checked.wait()
-        client.reply(201, encode(reports.worker_report(member)))
+        client.reply(201, encode(worker_report(member)))
 
     async def _remove_worker(self, request: Request, client: Client) -> None:
         try:
-            member = self._membership.remove(_query_of(request).get("name", ""))
+            member = self._membership.remove(request.query().get("name", ""))
         except UserError as error:
             raise ApiError(400, str(error)) from None
-        client.reply(200, encode(reports.worker_report(member)))
-
-
-def _query_of(request: Request) -> dict[str, str]:
-    """In Latin-1, so that a value can be turned back into the bytes of a header."""
-    query = request.target.partition(b"?")[2].decode("latin-1")
-    return dict(parse_qsl(query, keep_blank_values=True, encoding="latin-1"))
-
-
-def _api_to_explain(request: Request) -> Api:
-    if name := _query_of(request).get("api"):
-        if name not in APIS:
-            raise ApiError(400, f"`api` must be one of: {', '.join(APIS)}.")
-        return APIS[name]
-    try:
-        fields = msgspec.json.decode(request.body, type=_Telltales)
-    except (msgspec.DecodeError, RecursionError):
-        return APIS["chat"]  # reading the body will name the fault
-    telltales = {"completions": fields.prompt, "responses": fields.input, "messages": fields.system}
-    return APIS[next((name for name, field in telltales.items() if field), "chat")]
-
-
-class _Telltales(msgspec.Struct):
-    prompt: msgspec.Raw = msgspec.Raw()
-    input: msgspec.Raw = msgspec.Raw()
-    system: msgspec.Raw = msgspec.Raw()
+        client.reply(200, encode(worker_report(member)))

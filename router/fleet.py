@@ -39,6 +39,7 @@ class Worker:
     groups: list["Group"] = field(default_factory=list)
     requests: int = 0
     requests_ever: int = 0
+    tokens_ever: int = 0
     context_tokens: int = 0
     overlapped_at: float = -math.inf  # when it last had two requests at once
     prefill_s: float = 0.0  # predicted for the requests that have no first token yet
@@ -121,12 +122,16 @@ class Fleet:
     def models(self) -> dict[str, Any]:
         return {name: card for worker in self.workers.values() for name, card in worker.profile.models.items()}
 
-    def group_for(self, model: str | None) -> Group:
+    def groups(self) -> dict[str | None, Group]:
         if self._groups is None:
             self._groups = self._build_groups()
+        return self._groups
+
+    def group_for(self, model: str | None) -> Group:
+        groups = self._groups or self.groups()
         # vLLM reads a request without a model as one for its own.
-        group = self._groups.get(model or next(iter(self._groups), None)) or self._groups.get(None)
-        if group is None and self._groups:
+        group = groups.get(model or next(iter(groups), None)) or groups.get(None)
+        if group is None and groups:
             served = ", ".join(sorted(self.models())[:20])
             unheard = sum(not worker.groups for worker in self.workers.values())
             note = f" {unheard} of the workers have yet to answer, and may have it." if unheard else ""

@@ -1,17 +1,30 @@
-"""Counts what requests used. It holds ids and numbers, never a prompt's text."""
+"""Counts what requests used. It holds ids and numbers, never a prompt's text.
 
-from collections import OrderedDict, defaultdict
-from itertools import islice
+A request only adds to running totals. Figures for a window of time are differences between samples of those.
+"""
 
-from msgspec import Struct
+from bisect import bisect_left
+from collections import OrderedDict, defaultdict, deque
+from time import time
 
+from msgspec import Struct, field, structs
+from xxhash import xxh3_64_hexdigest
+
+from ..proto.prefill import prefill_work
 from ..proto.receipts import Receipt
+from .causes import MEANINGS, MissCause
 from .placement import Placement
+from .timeline import Timeline
 from .usage import Usage
 
 KEPT_ENTRIES = 10_000
+KEPT_MISSES = 5_000
+KEPT_SESSIONS = 5_000
+KEPT_TURNS = 100_000  # in all sessions
+TURNS_PER_SESSION = 1_000
 CLIENT_GONE = 499
 ACCURATE_SHARE = 0.1  # of the prompt's length
+FIRST_TOKEN_BOUNDS_MS = [round(2 ** (step / 3), 1) for step in range(3, 55)]  # 2 ms to 262 s
 
 
 class Entry(Struct, gc=False):
@@ -20,6 +33,10 @@ class Entry(Struct, gc=False):
     id: str
     tenant: str
     api: str
+    at: float
+    session: str  # as the client named it, if it did
+    session_id: str  # else from its first request
+    ended_at: float = 0.0
     status: int | None = None
     worker: str | None = None
     reason: str | None = None
@@ -28,11 +45,29 @@ class Entry(Struct, gc=False):
     prompt_tokens: int | None = None
     predicted_cached_tokens: int | None = None
     cached_tokens: int | None = None
+    written_tokens: int = 0
+    written_long_tokens: int = 0  # of those, under the API's longer TTL
     gpu_tokens: int | None = None
     dram_tokens: int | None = None
     disk_tokens: int | None = None
     peer_tokens: int | None = None
     computed_tokens: int | None = None
+    miss_cause: MissCause | None = None
+    missed_tokens: int = 0
+
+
+class Miss(Struct, gc=False):
+    """Tokens that the conversation's last request had left in the cache, and that this one did not read."""
+
+    request_id: str
+    at: float
+    tenant: str
+    session_id: str
+    cause: MissCause
+    tokens: int
+    place: int | None  # the index of the message that changed, or the line of the system prompt
+    fix: str
+    flags: list[str]  # for the router, that would repair this request
 
 
 class Totals(Struct):
@@ -41,6 +76,8 @@ class Totals(Struct):
     retries: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    written_tokens: int = 0
+    written_long_tokens: int = 0
     output_tokens: int = 0
     gpu_tokens: int = 0
     dram_tokens: int = 0
@@ -50,17 +87,53 @@ class Totals(Struct):
     predictions: int = 0
     accurate_predictions: int = 0
     prediction_error_tokens: int = 0
+    gpu_seconds_saved: float = 0.0
+    first_token_seconds: float = 0.0
+
+
+class Account(Struct):
+    """A tenant's running totals."""
+
+    totals: Totals = field(default_factory=Totals)
+    first_tokens: list[int] = field(default_factory=lambda: [0] * (len(FIRST_TOKEN_BOUNDS_MS) + 1))
+    misses: dict[MissCause, int] = field(default_factory=lambda: dict.fromkeys(MEANINGS, 0))
+    missed_tokens: dict[MissCause, int] = field(default_factory=lambda: dict.fromkeys(MEANINGS, 0))
+
+    def to_numbers(self) -> list[float]:
+        return [*structs.astuple(self.totals), *self.first_tokens, *self.misses.values(), *self.missed_tokens.values()]
+
+    @classmethod
+    def of(cls, numbers: list[float]) -> "Account":
+        account, values = cls(), iter(numbers)
+        account.totals = Totals(*(type(zero)(next(values, 0)) for zero in structs.astuple(account.totals)))
+        account.first_tokens = [int(next(values, 0)) for _ in account.first_tokens]
+        for counts in (account.misses, account.missed_tokens):
+            for cause in MEANINGS:
+                counts[cause] = int(next(values, 0))
+        return account
+
+
+class Session(Struct, gc=False):
+    first_at: float
+    turns: list[Entry]
 
 
 class Ledger:
     def __init__(self) -> None:
-        self.by_tenant = defaultdict[str, Totals](Totals)
-        self._entries: OrderedDict[str, Entry] = OrderedDict()
+        self.started_at = time()
+        self.accounts = defaultdict[str, Account](Account)
+        self.entries = OrderedDict[str, Entry]()
+        self.misses = deque[Miss](maxlen=KEPT_MISSES)
+        self.sessions = OrderedDict[str, Session]()  # the least recently active first
+        self.by_tenant = Timeline()
+        self.by_worker = Timeline()
+        self._kept_turns = 0
 
-    def open(self, request_id: str, tenant: str, api: str) -> Entry:
-        entry = self._entries[request_id] = Entry(request_id, tenant, api)
-        if len(self._entries) > KEPT_ENTRIES:
-            self._entries.popitem(last=False)
+    def open(self, request_id: str, tenant: str, api: str, session: str) -> Entry:
+        session_id = xxh3_64_hexdigest(f"{tenant} {session}".encode()) if session else request_id
+        entry = self.entries[request_id] = Entry(request_id, tenant, api, time(), session, session_id)
+        if len(self.entries) > KEPT_ENTRIES:
+            self.entries.popitem(last=False)
         return entry
 
     def place(self, entry: Entry, placement: Placement) -> None:
@@ -70,40 +143,69 @@ class Ledger:
         placement.worker.requests_ever += 1
 
     def settle(self, entry: Entry, placement: Placement, usage: Usage | None, arrived: float) -> None:
+        account, worker = self.accounts[entry.tenant], placement.worker
+        totals = account.totals
         if placement.first_token_at is not None:
             entry.first_token_ms = round((placement.first_token_at - arrived) * 1000, 1)
+            account.first_tokens[bisect_left(FIRST_TOKEN_BOUNDS_MS, entry.first_token_ms)] += 1
+            totals.first_token_seconds += placement.first_token_at - arrived
         if usage is None:
             return
-        totals = self.by_tenant[entry.tenant]
         entry.prompt_tokens, entry.cached_tokens = usage.prompt_tokens, usage.cached_tokens
         totals.prompt_tokens += usage.prompt_tokens
         totals.output_tokens += usage.output_tokens
+        worker.tokens_ever += usage.prompt_tokens
+        if usage.written_tokens:
+            entry.written_tokens, entry.written_long_tokens = usage.written_tokens, usage.written_long_tokens
+            totals.written_tokens += usage.written_tokens
+            totals.written_long_tokens += usage.written_long_tokens
         if usage.cached_tokens is not None:
             error = abs(usage.cached_tokens - placement.predicted_cached_tokens)
             totals.cached_tokens += usage.cached_tokens
             totals.predictions += 1
             totals.accurate_predictions += error <= ACCURATE_SHARE * usage.prompt_tokens
             totals.prediction_error_tokens += error
+            totals.gpu_seconds_saved += prefill_work(0, usage.cached_tokens) * worker.rates.seconds["prefill"]
+
+    def add_miss(self, entry: Entry, miss: Miss) -> None:
+        entry.miss_cause, entry.missed_tokens = miss.cause, miss.tokens
+        account = self.accounts[entry.tenant]
+        account.misses[miss.cause] += 1
+        account.missed_tokens[miss.cause] += miss.tokens
+        self.misses.append(miss)
 
     def close(self, entry: Entry, status: int) -> None:
-        entry.status = status or CLIENT_GONE
-        totals = self.by_tenant[entry.tenant]
+        entry.status, entry.ended_at = status or CLIENT_GONE, time()
+        totals = self.accounts[entry.tenant].totals
         totals.requests += 1
         totals.failed_requests += status >= 400
         totals.retries += max(0, entry.attempts - 1)
+        if entry.session_id is not entry.id and entry.prompt_tokens:  # a lone request is no session
+            self._add_turn(entry)
 
     def add_receipt(self, receipt: Receipt) -> None:
-        if entry := self._entries.get(receipt.ticket):
+        if entry := self.entries.get(receipt.ticket):
             entry.gpu_tokens, entry.dram_tokens, entry.computed_tokens = receipt.gpu, receipt.dram, receipt.computed
             entry.disk_tokens, entry.peer_tokens = receipt.disk, receipt.peer
-            totals = self.by_tenant[entry.tenant]
+            totals = self.accounts[entry.tenant].totals
             totals.gpu_tokens += receipt.gpu
             totals.dram_tokens += receipt.dram
             totals.disk_tokens += receipt.disk
             totals.peer_tokens += receipt.peer
             totals.computed_tokens += receipt.computed
 
-    def recent(self, tenant: str | None, count: int) -> list[Entry]:
-        """Newest first; of all tenants if `tenant` is None."""
-        entries = (entry for entry in reversed(self._entries.values()) if tenant in (None, entry.tenant))
-        return list(islice(entries, count))
+    def _add_turn(self, entry: Entry) -> None:
+        if session := self.sessions.get(entry.session_id):
+            self.sessions.move_to_end(entry.session_id)
+        else:
+            first = self.entries.get(entry.session_id)
+            turns = [first] if first and first.prompt_tokens else []
+            session = self.sessions[entry.session_id] = Session((first or entry).at, turns)
+            self._kept_turns += len(turns)
+        session.turns.append(entry)
+        self._kept_turns += 1
+        if len(session.turns) > TURNS_PER_SESSION:
+            del session.turns[0]
+            self._kept_turns -= 1
+        while len(self.sessions) > KEPT_SESSIONS or self._kept_turns > KEPT_TURNS:
+            self._kept_turns -= len(self.sessions.popitem(last=False)[1].turns)

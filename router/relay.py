@@ -4,17 +4,24 @@ import asyncio
 import itertools
 import secrets
 from time import monotonic
+from typing import Any
 
-from .apis import API_BY_PATH, COUNT_TOKENS_PATH, Api, ApiError
+from ..proto.edits import Edit
+from ..proto.leases import Terms
+from .apis import API_BY_PATH, COUNT_TOKENS_PATH, MESSAGES, RESPONSES, Api, ApiError
 from .body import Body, read_body
+from .caching import without_output
+from .diagnosis import Diagnosis, Trace, miss_of
 from .dispatcher import Dispatcher, Job
 from .ledger import Ledger
 from .membership import Membership
 from .pacer import Pacer
 from .placement import Placement
+from .repairs import Repairs
 from .reply import CONNECTION_HEADERS, Reply
 from .server import JSON, Client, Request
-from .sessions import session_of, terms_of
+from .sessions import Caller, caller_of, home_key_of
+from .settings import RouterSettings
 from .store_link import StoreLink
 from .tenants import Tenant
 
@@ -33,47 +40,61 @@ NOT_FORWARDED = CONNECTION_HEADERS | {
 }
 
 
-def read_job(api: Api, request: Request, tenant: Tenant, ticket: str | None = None) -> tuple[Job, Body]:
-    body = read_body(api, request.body, tenant, terms_of(request.headers, ticket, tenant.name) if ticket else None)
-    session = session_of(request.headers, body.prompt.links[0])
-    return Job(tenant.name, body.model, body.prompt, session, body.streams, body.output_limit), body
+def job_for(body: Body, tenant: Tenant, caller: Caller) -> Job:
+    home_key = home_key_of(caller, body.prompt.links[0])
+    return Job(tenant.name, body.model, body.prompt, home_key, body.streams, body.output_limit)
 
 
 class Relay:
     def __init__(
         self,
+        settings: RouterSettings,
         dispatcher: Dispatcher,
         membership: Membership,
         ledger: Ledger,
         credentials: bytes,
         stores: StoreLink | None,
     ) -> None:
+        self._repairs = Repairs(settings)
+        self._min_tokens = settings.min_cache_tokens
         self._dispatcher = dispatcher
         self._membership = membership
         self._ledger = ledger
         self._credentials = credentials
         self._stores = stores
+        self._diagnosis = Diagnosis()
         self._ids = map(f"{secrets.token_hex(6)}-{{:x}}".format, itertools.count())
         self.admitted_streams: set[Reply] = set()
         self._pacer = Pacer(self.admitted_streams)
 
+    def read(self, api: Api, request: Request, tenant: Tenant) -> tuple[Job, Body]:
+        """A request that will generate nothing."""
+        body = read_body(api, request.body, tenant, None, self._repairs)
+        return job_for(body, tenant, caller_of(request.headers)), body
+
     async def generate(self, tenant: Tenant, request: Request, client: Client) -> None:
         api, request_id, arrived = API_BY_PATH[request.path], next(self._ids), monotonic()
-        job, body = read_job(api, request, tenant, request_id if self._stores else None)
+        caller, terms = caller_of(request.headers), None
+        if self._stores:
+            terms = Terms(request_id, tenant.name, caller.session, caller.agent, caller.ttl_s, self._min_tokens)
+        body = read_body(api, request.body, tenant, terms, self._repairs)
+        job, trace = job_for(body, tenant, caller), None
 
         def drop_request() -> None:  # thousands of open streams must not each keep their prompt
-            body.for_worker.clear()
-            job.prompt.drop_text()
+            body.drop_text()
             client.release_body()
 
         reply = Reply(api, client, self._pacer, body.hides_usage, drop_request)
-        entry = self._ledger.open(request_id, tenant.name, api.name)
+        entry = self._ledger.open(request_id, tenant.name, api.name, caller.session)
         try:
             while True:
                 placement = self._dispatcher.submit(job, monotonic()) or await self._wait_for_room(job)
                 self._ledger.place(entry, placement)
                 is_answered = False
                 try:
+                    if not trace:
+                        trace = self._diagnosis.examine(api, body, placement.need.lineage, entry, caller.agent)
+                        reply.edit = self._edit_for(api, body, trace, placement)
                     is_answered = await self._attempt(job, placement, request, body, reply, request_id)
                 finally:
                     self.admitted_streams.discard(reply)
@@ -83,8 +104,7 @@ class Relay:
                 if is_answered:
                     if reply.status == 200:
                         self._membership.note_success(*job.avoid)
-                    if self._stores and reply.calls_tool:
-                        self._stores.waiting_on_tools.append(request_id)
+                        self._learn_from(api, reply, trace, placement)
                     return
                 if reply.has_relayed:
                     raise ApiError(502, "The worker failed in the middle of its reply. Send the request again.")
@@ -94,10 +114,39 @@ class Relay:
             reply.fail(error)
         finally:
             self._ledger.close(entry, reply.status)
+            if trace:
+                trace.finding = None  # it would keep the conversation's every earlier trace
+
+    def _edit_for(self, api: Api, body: Body, trace: Trace, placement: Placement) -> Edit | None:
+        wishes = body.wishes
+        if not (wishes.wants_diagnostics or wishes.is_prewarm):
+            return None
+        added = (
+            self._diagnosis.diagnostics(api, trace, body, placement.need.lineage) if wishes.wants_diagnostics else {}
+        )
+
+        def edit(reply: dict[str, Any]) -> None:
+            if "id" in reply:  # not a stream's closing usage
+                reply |= added
+            if wishes.is_prewarm:
+                without_output(reply)
+
+        return edit
+
+    def _learn_from(self, api: Api, reply: Reply, trace: Trace, placement: Placement) -> None:
+        stores, entry = self._stores, trace.entry
+        if stores and reply.calls_tool:
+            stores.waiting_on_tools.append(entry.id)
+        if api in (MESSAGES, RESPONSES) and (reply_id := reply.id()):
+            self._diagnosis.name(reply_id, trace)
+        if trace.finding and (
+            miss := miss_of(trace.finding, entry, placement.worker.profile.block_size, stores and stores.default_ttl_s)
+        ):
+            self._ledger.add_miss(entry, miss)
 
     async def count_tokens(self, tenant: Tenant, request: Request, client: Client) -> None:
         """Needs no room in a cache, so it does not queue."""
-        job, body = read_job(API_BY_PATH[b"/v1/messages"], request, tenant)
+        job, body = self.read(MESSAGES, request, tenant)
         for _ in range(MAX_ATTEMPTS):
             worker = self._dispatcher.consider(job, monotonic())[1].worker
             upstream = self._membership.members[worker.name].upstream

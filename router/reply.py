@@ -1,20 +1,24 @@
 """Passes a worker's reply on to the client as it arrives, and notes its first token and its usage."""
 
 import asyncio
+import re
 from collections import deque
 from collections.abc import Callable
 
+from ..proto.edits import USAGE_KEY, Edit, edited_events, edited_reply
 from .apis import Api, ApiError
 from .events import ERROR_STARTS, USAGE_ONLY_EVENT, WholeEvents
 from .pacer import Pacer
 from .placement import Placement
 from .server import Client
 from .upstream import Connection
-from .usage import USAGE_KEY, Usage, find_usage
+from .usage import Usage, find_usage
 
 CONNECTION_HEADERS = frozenset({b"connection", b"keep-alive", b"transfer-encoding", b"content-length", b"upgrade"})
 EVENT_STREAM = b"text/event-stream"
 KEPT_BYTES = 4096  # of the reply's start and end, where usage is
+MAX_EDITED_BYTES = 64 << 20
+ID = re.compile(rb'"id": ?"([\w.:-]{1,200})"')
 
 
 class Reply:
@@ -36,17 +40,22 @@ class Reply:
         self.has_relayed = False  # after which no other worker can take over
         self.status = 0
         self.calls_tool = False
+        self.edit: Edit | None = None  # made to a successful reply
 
     def expect(self, placement: Placement, labels: bytes, may_retry: bool) -> "asyncio.Future[bool]":
         """The result tells whether the client has been given this worker's whole reply."""
         self._placement, self._labels, self._may_retry = placement, labels, may_retry
         self._events: WholeEvents | None = None  # if this worker's reply is a stream
         self._awaits_token = False
+        self._unedited = bytearray()
         self._outcome: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         return self._outcome
 
     def usage(self) -> Usage | None:
         return find_usage(self._first, b"".join(self._latest)) if self.status == 200 else None
+
+    def id(self) -> str | None:
+        return found[1].decode() if (found := ID.search(self._first)) else None
 
     def keep_alive(self) -> None:
         """Pings a stream that has been silent since the last call."""
@@ -76,6 +85,10 @@ class Reply:
             self._events, self._awaits_token = WholeEvents(), True
         if self._events and not ((data := self._events.take(data, is_last)) or is_last):
             return
+        if self.edit and connection.status == 200:
+            if (edited := self._edited(self.edit, connection, data, is_last)) is None:
+                return
+            data = edited
         if not self.has_relayed and (head := self._begin(connection, data)) is None:
             return
         self._latest.append(data[-KEPT_BYTES:])
@@ -104,6 +117,20 @@ class Reply:
             self.on_reply(connection, b"", True)
         elif not self._outcome.done():
             self._outcome.set_result(False)
+
+    def _edited(self, edit: Edit, connection: Connection, data: bytes, is_last: bool) -> bytes | None:
+        """None while an unstreamed reply is still arriving."""
+        if self._events:
+            return edited_events(data, edit)
+        self._unedited += data
+        if is_last:
+            data = edited_reply(bytes(self._unedited), edit)
+            connection.headers[b"content-length"] = b"%d" % len(data)
+            return data
+        if len(self._unedited) <= MAX_EDITED_BYTES:
+            return None
+        self.edit = None
+        return bytes(self._unedited)
 
     def _begin(self, connection: Connection, data: bytes) -> bytes | None:
         """The head to send with the first bytes, or None if they are not to be sent."""

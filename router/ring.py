@@ -23,6 +23,12 @@ class Ring:
     def home(self, key: int) -> str:
         return self._owners[bisect_left(self._points, key) % len(self._owners)]
 
+    def shares(self) -> dict[str, float]:
+        shares = dict.fromkeys(self._owners, 0.0)
+        for index, (point, owner) in enumerate(zip(self._points, self._owners, strict=True)):
+            shares[owner] += (point - self._points[index - 1]) % 2**64 / 2**64
+        return shares
+
     def walk(self, key: int) -> Iterator[str]:
         """Each member once, starting with the key's home."""
         start = bisect_left(self._points, key)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Coroutine
 from http.client import responses as PHRASES
 from time import monotonic
 from typing import Any, cast
+from urllib.parse import parse_qsl
 
 import httptools
 from msgspec import Struct
@@ -39,6 +40,11 @@ class Request(Struct):
     headers: dict[bytes, bytes] = {}
     body: bytes = b""
     tenant: str = ""  # known once its endpoint has been found
+
+    def query(self) -> dict[str, str]:
+        """In Latin-1, so that a value can be turned back into the bytes of a header."""
+        text = self.target.partition(b"?")[2].decode("latin-1")
+        return dict(parse_qsl(text, keep_blank_values=True, encoding="latin-1"))
 
 
 Endpoint = Callable[[Request, "Client"], Coroutine[Any, Any, None]]

@@ -5,6 +5,13 @@ from msgspec import Struct
 from ..proto.addresses import local_address
 
 
+class Prices(Struct, frozen=True):
+    per_million: float = 3.0  # input tokens. The others are multiples of that.
+    read: float = 0.1
+    write: float = 1.25
+    long_write: float = 2.0
+
+
 class RouterSettings(Struct, frozen=True, kw_only=True):
     workers: list[str] = []
     host: str = "127.0.0.1"
@@ -16,6 +23,11 @@ class RouterSettings(Struct, frozen=True, kw_only=True):
     api_keys: list[str] = []
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None
+    min_cache_tokens: int = 0
+    sort_tools: bool = False
+    drop_fields: list[str] = []
+    move_lines: list[str] = []
+    prices: Prices = Prices()
     max_body_bytes: int = 64_000_000
     header_timeout_s: float = 10
     queue_timeout_s: float = 60

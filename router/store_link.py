@@ -1,6 +1,7 @@
 """The router's tie to the stores: collects receipts and figures, and passes on news. Requests never wait on it."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ class Store:
 class StoreLink:
     def __init__(self, addresses: Sequence[str], secret: str, fleet: Fleet, ledger: Ledger) -> None:
         self.waiting_on_tools: deque[str] = deque(maxlen=MAX_NEWS)  # tickets, until the stores have been told
+        self.default_ttl_s = 0.0  # as a store last said
         self._addresses = addresses
         self._secret = secret
         self._fleet = fleet
@@ -73,6 +75,7 @@ class StoreLink:
         if figures.pool_id != store.pool_id and not figures.disk and len(self._stores) == 1 and self._fleet.pool:
             self._fleet.pool.clear()
         store.figures, store.pool_id, store.cursor = figures, figures.pool_id, report.cursor
+        self.default_ttl_s = figures.leases.lifetime_s or math.inf  # without leases, nothing expires
         for receipt in report.receipts:
             self._ledger.add_receipt(receipt)
 

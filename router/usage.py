@@ -6,8 +6,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Struct
 
-# Quotes inside generated text are escaped, so this matches only a real key.
-USAGE_KEY = b'"usage"'
+from ..proto.edits import USAGE_KEY
+
 USAGE_OBJECT = re.compile(rb'"usage": ?(\{(?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+\})')
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=10**9)] | None
@@ -17,10 +17,20 @@ class Usage(Struct, gc=False):
     prompt_tokens: int
     cached_tokens: int | None  # vLLM leaves it out without --enable-prompt-tokens-details
     output_tokens: int
+    written_tokens: int = 0
+    written_long_tokens: int = 0
+
+
+class _ByTtl(Struct, gc=False):
+    ephemeral_1h_input_tokens: Count = None
+    ttl_12h_tokens: Count = None
 
 
 class _Details(Struct, gc=False):
     cached_tokens: Count = None
+    cache_write_tokens: Count = None
+    created_cache_tokens: Count = None  # stock vLLM's name for those
+    cache_write_tokens_details: _ByTtl | None = None
 
 
 class _AnyApi(Struct, gc=False):
@@ -32,6 +42,7 @@ class _AnyApi(Struct, gc=False):
     input_tokens_details: _Details | None = None
     cache_read_input_tokens: Count = None
     cache_creation_input_tokens: Count = None
+    cache_creation: _ByTtl | None = None
 
 
 _decode = msgspec.json.Decoder(_AnyApi).decode
@@ -45,9 +56,17 @@ def find_usage(start: bytes, end: bytes) -> Usage | None:
         return None
     # Anthropic's input_tokens leaves out what was read from the cache or written to it; OpenAI's includes it.
     prompt += (counts.cache_read_input_tokens or 0) + (counts.cache_creation_input_tokens or 0)
-    details = counts.prompt_tokens_details or counts.input_tokens_details
-    cached = details.cached_tokens if details else counts.cache_read_input_tokens
-    return Usage(prompt, cached, last.completion_tokens or last.output_tokens or 0)
+    if details := counts.prompt_tokens_details or counts.input_tokens_details:
+        cached, by_ttl = details.cached_tokens, details.cache_write_tokens_details
+        written = details.cache_write_tokens or details.created_cache_tokens
+    else:
+        cached, written, by_ttl = (
+            counts.cache_read_input_tokens,
+            counts.cache_creation_input_tokens,
+            counts.cache_creation,
+        )
+    long = by_ttl and (by_ttl.ephemeral_1h_input_tokens or by_ttl.ttl_12h_tokens)
+    return Usage(prompt, cached, last.completion_tokens or last.output_tokens or 0, written or 0, long or 0)
 
 
 def _last_usage(text: bytes) -> _AnyApi | None:

@@ -110,7 +110,8 @@ def _connector_flags(socket: str) -> list[str]:
     }
     return [
         "--prefix-caching-hash-algo=sha256_cbor",
-        f"--middleware={__package__}.guard.Guard",
+        f"--middleware={__package__}.caching.PromptCaching",
+        f"--middleware={__package__}.guard.Guard",  # the last is the outermost
         f"--kv-transfer-config={json.dumps(transfer, separators=(',', ':'))}",
     ]
 

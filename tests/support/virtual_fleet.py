@@ -4,12 +4,13 @@ import heapq
 import itertools
 import json
 
+from kvlane.router import relay
 from kvlane.router.apis import API_BY_PATH
+from kvlane.router.body import read_body
 from kvlane.router.dispatcher import Dispatcher, Job
 from kvlane.router.fleet import Fleet, Profile
 from kvlane.router.policies import POLICIES
-from kvlane.router.relay import read_job
-from kvlane.router.server import Request
+from kvlane.router.sessions import caller_of
 from kvlane.router.tenants import Tenant
 from kvlane.router.usage import Usage
 from support.router_process import CHAT, request_for
@@ -17,7 +18,8 @@ from support.router_process import CHAT, request_for
 
 def job_for(turns, system="", path=CHAT, tenant="default", headers=None, **extra) -> Job:
     body = json.dumps(request_for(path, turns, system, stream=True, **extra)).encode()
-    return read_job(API_BY_PATH[path.encode()], Request(headers=headers or {}, body=body), Tenant(tenant))[0]
+    read = read_body(API_BY_PATH[path.encode()], body, Tenant(tenant), None)
+    return relay.job_for(read, Tenant(tenant), caller_of(headers or {}))
 
 
 class VirtualFleet:

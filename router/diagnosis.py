@@ -1,0 +1,171 @@
+"""Finds the request that a new one follows, and says why the new one read less than that one left. No I/O.
+
+The earlier request is the one that it begins with. Failing that, it is the latest with the same first message, or one
+whose last turns it has near its end, or the longest of its session. Differences between the two are known at once.
+Whether they cost anything, and what else did, shows in the reply's usage.
+"""
+
+from typing import Any
+
+from msgspec import Struct
+
+from .apis import MESSAGES, Api
+from .body import Body
+from .causes import MEANINGS, MissCause
+from .history import Lineage
+from .ledger import Entry, Miss
+from .outline import Outline, Outliner, changed_system_line, ends_with_question
+from .recent import Recent
+
+REMEMBERED = 20_000  # keys, of which a request has up to five
+TOLERATED_BLOCKS = 2  # the last block is seldom whole, and templates often rewrite the last few tokens
+TURNS_ADDED = (2, 3, 4)  # by one round of a conversation
+
+
+class Trace(Struct, gc=False):
+    entry: Entry
+    outline: Outline
+    model: str | None
+    scope: int  # covers model and salt
+    settings: int
+    size: int
+    ttl_s: float | None
+    is_continued: bool = False
+    finding: "Finding | None" = None  # while its request runs
+
+
+class Finding(Struct, gc=False):
+    """How a request differs from the one before it."""
+
+    before: Trace
+    cause: MissCause | None = None
+    place: int | None = None  # the message's index, or the system prompt's line
+    flags: list[str] = []
+    suspect: MissCause | None = None  # if nothing differs, and it misses all the same
+    shared_size: int = 0
+
+    def estimated_tokens(self) -> int:
+        return round((self.before.entry.prompt_tokens or 0) * (1 - self.shared_size / (self.before.size or 1)))
+
+
+class Diagnosis:
+    def __init__(self) -> None:
+        self._outliner = Outliner()
+        self._traces = Recent[Any, Trace](REMEMBERED)
+
+    def examine(self, api: Api, body: Body, lineage: Lineage, entry: Entry, agent: str) -> Trace:
+        """Call while the body still has its text."""
+        traces, prompt = self._traces, body.prompt
+        parent = lineage.parent and traces.get(lineage.parent.end)
+        outline = self._outliner.outline(body.parts, parent and parent.outline)
+        trace = Trace(entry, outline, body.model, prompt.links[0], body.settings, prompt.size, body.ttl_s)
+        owner, turns = (entry.tenant, entry.session, agent), outline.turns
+        before = parent or (self._closest(owner, trace) if turns else None)
+
+        traces.put(prompt.end, trace)
+        if turns:
+            traces.put((owner, turns[0]), trace)
+            if len(turns) > 2:
+                traces.put((owner, len(turns), turns[-2], turns[-1]), trace)
+            if entry.session and (before or not (longest := traces.get(owner)) or longest.size < trace.size):
+                traces.put(owner, trace)
+        if before:
+            trace.finding = _compare(api, before, trace, body, lineage)
+            if not entry.session and not before.is_continued:
+                entry.session_id, before.is_continued = before.entry.session_id, True
+        return trace
+
+    def name(self, reply_id: str, trace: Trace) -> None:
+        self._traces.put((trace.entry.tenant, reply_id), trace)
+
+    def diagnostics(self, api: Api, trace: Trace, body: Body, lineage: Lineage) -> dict[str, Any]:
+        """The fields that answer a request for diagnostics."""
+        reply_id = body.wishes.compare_with
+        before = self._traces.get((trace.entry.tenant, reply_id)) if reply_id else None
+        finding = before and _compare(api, before, trace, body, lineage)
+        meaning = MEANINGS[finding.cause] if finding and finding.cause else None
+        missed = finding.estimated_tokens() if finding else 0
+        if api is MESSAGES:
+            kind = meaning.anthropic if meaning else "previous_message_not_found" if reply_id and not before else None
+            size = {"cache_missed_input_tokens": missed} if kind and kind.endswith("_changed") else {}
+            return {"diagnostics": kind and {"cache_miss_reason": {"type": kind} | size}}
+        if meaning:
+            verdict = {"type": "cache_miss", "reason": meaning.openai, "cache_missed_tokens": missed}
+            return {"prompt_cache_diagnostics": verdict}
+        return {"prompt_cache_diagnostics": {"type": "cache_hit" if before else "comparison_response_not_found"}}
+
+    def _closest(self, owner: tuple[Any, ...], trace: Trace) -> Trace | None:
+        traces, outline, turns = self._traces, trace.outline, trace.outline.turns
+        for added in TURNS_ADDED:
+            if (count := len(turns) - added) > 2 and (before := traces.get((owner, count, *turns[count - 2 : count]))):
+                return before
+        # Without a session, a request with the same first message and no more turns is another conversation.
+        before = traces.get((owner, turns[0]))
+        if before and (trace.entry.session or len(before.outline.turns) < len(turns)):
+            return before
+        # Side requests share the session, but not its tools and system prompt.
+        before = traces.get(owner)
+        is_same_agent = before and (before.outline.tools, before.outline.system) == (outline.tools, outline.system)
+        return before if before and is_same_agent and len(before.outline.turns) > 1 else None
+
+
+def _compare(api: Api, before: Trace, after: Trace, body: Body, lineage: Lineage) -> Finding:
+    old, new, finding = before.outline, after.outline, Finding(before)
+    if before.scope != after.scope:
+        finding.cause = "model_changed" if before.model != after.model else "key_changed"
+        return finding
+    finding.shared_size = min(lineage.known_size, before.size)
+    # From the last part to the first, so that the first difference is named and each one adds its flag.
+    if new.turns[: len(old.turns)] != old.turns:
+        index = next((n for n, (a, b) in enumerate(zip(old.turns, new.turns, strict=False)) if a != b), len(new.turns))
+        is_compacted = new.count < old.count and 2 * index < len(old.turns)
+        finding.cause, finding.place = "compacted" if is_compacted else "messages_changed", new.first + index
+    if old.system != new.system:
+        finding.cause, (finding.place, pattern) = (
+            "system_changed",
+            changed_system_line(old, new, body.parts) or (None, None),
+        )
+        finding.flags = [f"--move-line={pattern}"] if pattern else []
+    if old.tools != new.tools:
+        finding.cause, finding.place = "tools_reordered" if old.tool_set == new.tool_set else "tools_changed", None
+        finding.flags += ["--sort-tools"] * (old.tool_set == new.tool_set)
+    if finding.cause:
+        return finding
+    if before.settings != after.settings:
+        finding.cause = "settings_changed"
+    elif old.has_reasoning and ends_with_question(body.parts):
+        finding.suspect = "reasoning_dropped"
+    elif (
+        api is MESSAGES and not body.has_terms and any(turn.role == "system" for turn in body.parts.turns[old.count :])
+    ):
+        finding.suspect = "system_hoisted"
+    return finding
+
+
+def miss_of(finding: Finding, entry: Entry, block_size: int, default_ttl_s: float | None) -> Miss | None:
+    """Once `entry` has its usage. Without a store there are no leases, and so no default TTL."""
+    before = finding.before.entry
+    if entry.prompt_tokens is None or entry.cached_tokens is None or not before.prompt_tokens:
+        return None
+    tokens = min(before.prompt_tokens, entry.prompt_tokens) - entry.cached_tokens
+    if tokens < TOLERATED_BLOCKS * block_size or before.ended_at > entry.at:
+        return None
+    if finding.cause:
+        cause = finding.cause
+    elif default_ttl_s is not None and entry.at - before.ended_at > (finding.before.ttl_s or default_ttl_s):
+        cause = "expired"
+    elif entry.worker != before.worker and not (finding.suspect and entry.cached_tokens):
+        cause = "moved"
+    else:
+        cause = finding.suspect or "evicted"
+    return Miss(
+        entry.id,
+        entry.at,
+        entry.tenant,
+        entry.session_id,
+        cause,
+        tokens,
+        finding.place,
+        MEANINGS[cause].fix,
+        finding.flags,
+    )

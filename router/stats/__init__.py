@@ -1,0 +1,1 @@
+"""The stats API, its metrics and its page."""

@@ -1,0 +1,145 @@
+"""ASGI middleware that turns a request's cache markers into leases, and reports them in its usage.
+
+It runs in the worker because only there is the chat template, and so a marker's place among the tokens.
+"""
+
+import copy
+import json
+import logging
+import math
+from collections import OrderedDict
+from typing import Any
+
+import msgspec
+from msgspec import Struct, structs
+from starlette.datastructures import MutableHeaders
+from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+
+from ..proto.edits import Edit, edited_events, edited_reply
+from ..proto.leases import TERMS_FIELD, Terms
+from . import marks
+from .billing import Billing
+
+MESSAGES_PATH = "/v1/messages"
+COUNT_PATH = "/v1/messages/count_tokens"
+RENDERERS = {
+    MESSAGES_PATH: ("render_messages_request", AnthropicMessagesRequest),
+    "/v1/chat/completions": ("render_chat_request", ChatCompletionRequest),
+    "/v1/responses": ("render_responses_request", ResponsesRequest),
+}
+PATHS = (*RENDERERS, "/v1/completions", COUNT_PATH)
+REMEMBERED_PLACES = 10_000
+DEFAULT_TTL_S = 1  # stands for the store's own, which is billed as the shorter one
+
+logger = logging.getLogger("vllm.kvlane")
+
+
+class _Transfer(Struct):
+    terms: Terms = msgspec.field(default=Terms(), name=TERMS_FIELD)
+
+
+class _Envelope(Struct):
+    kv_transfer_params: _Transfer | None = None
+
+
+class PromptCaching:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._positions = OrderedDict[tuple[str, bytes], int]()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["method"] != "POST" or scope["path"] not in PATHS:
+            return await self._app(scope, receive, send)
+        raw = await Request(scope, receive).body()
+        try:
+            raw, billing = await self._prepare(scope["app"].state, scope["path"], raw)
+            send = _editing(send, billing.edit)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            logger.debug("A request's shape is unknown, so vLLM gets it as it is", exc_info=True)
+        MutableHeaders(scope=scope)["content-length"] = str(len(raw))
+        unread = [{"type": "http.request", "body": raw}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        return await self._app(scope, replay, send)
+
+    async def _prepare(self, state: Any, path: str, raw: bytes) -> tuple[bytes, Billing]:
+        terms = (msgspec.json.decode(raw, type=_Envelope).kv_transfer_params or _Transfer()).terms
+        is_anthropic, block_size = path in (MESSAGES_PATH, COUNT_PATH), state.vllm_config.cache_config.block_size
+        rest = [(math.inf, DEFAULT_TTL_S if terms.ttl_s is None else terms.ttl_s)]
+        billing = Billing(rest, block_size, terms.min_tokens, is_anthropic)
+        would_hoist = is_anthropic and state.anthropic_serving_messages._merge_inline_system
+        if not (would_hoist or b'"cache_control"' in raw or b'"prompt_cache_' in raw):
+            return raw, billing
+
+        body = json.loads(raw)
+        if would_hoist:
+            marks.keep_system_messages_in_place(body)
+        if path in RENDERERS:
+            billing.options, wanted = body.get("prompt_cache_options"), marks.take_marks(body, is_anthropic)
+            ends = await self._ends(state, path, body, terms.tenant, wanted.marks)
+            billing.leases = ends + rest * (wanted.writes_all or terms.ttl_s is not None)
+            final = [ttl_s for end, ttl_s in ends if end == math.inf]
+            ttl_s = max([*final, terms.ttl_s or 0]) or (terms.ttl_s if wanted.leases_all else 0)
+            prefixes = tuple((int(end) // block_size, ttl) for end, ttl in ends if terms.min_tokens <= end < math.inf)
+            terms = structs.replace(terms, ttl_s=ttl_s, prefixes=prefixes)
+            body["kv_transfer_params"] = (body.get("kv_transfer_params") or {}) | {
+                TERMS_FIELD: msgspec.to_builtins(terms)
+            }
+        return json.dumps(body).encode(), billing
+
+    async def _ends(
+        self, state: Any, path: str, body: marks.Body, tenant: str, wanted: list[marks.Mark]
+    ) -> list[tuple[float, float]]:
+        """Each mark's position in tokens, and its TTL. A new one before the end costs two more renderings."""
+        method, kind = RENDERERS[path]
+
+        async def tokens_of(body: marks.Body) -> list[int]:
+            request = kind.model_validate(copy.deepcopy(body))  # validation rewrites what it is given
+            return (await getattr(state.serving_render, method)(request)).token_ids
+
+        whole, ends = list[int](), list[tuple[float, float]]()
+        for mark in wanted:
+            if not mark.place:
+                ends.append((math.inf, mark.ttl_s))
+                continue
+            key = tenant, marks.digest_through(body, mark.place)
+            if (position := self._positions.pop(key, None)) is None:
+                try:
+                    whole = whole or await tokens_of(body)
+                    altered = await tokens_of(marks.altered_after(body, mark.place))
+                except Exception:  # if the fault is the request's, vLLM will name it
+                    logger.debug("A marker's place was not found", exc_info=True)
+                    continue
+                pairs = enumerate(zip(whole, altered, strict=False))
+                position = next((index for index, (ours, other) in pairs if ours != other), None)
+                if position is None:  # the template leaves that block out
+                    continue
+            self._positions[key] = position
+            if len(self._positions) > REMEMBERED_PLACES:
+                self._positions.popitem(last=False)
+            ends.append((position, mark.ttl_s))
+        return ends
+
+
+def _editing(send: Send, edit: Edit) -> Send:
+    """vLLM sends an unstreamed reply in one message, and a stream in whole events."""
+    held: list[Message] = []
+
+    async def edited(message: Message) -> None:
+        if message["type"] == "http.response.start" and "content-length" in MutableHeaders(scope=message):
+            return held.append(message)
+        if held:
+            message["body"] = edited_reply(message["body"], edit)
+            MutableHeaders(scope=held[0])["content-length"] = str(len(message["body"]))
+            await send(held.pop())
+        elif "body" in message:
+            message["body"] = edited_events(message["body"], edit)
+        return await send(message)
+
+    return edited

@@ -1,0 +1,131 @@
+"""Where a request's cache markers are, and which of them decide its leases. Works on the decoded body; no I/O.
+
+A lease covers the whole prefix up to its marker, so only the last marker of each TTL counts.
+"""
+
+import copy
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+import msgspec
+from xxhash import xxh3_128_digest
+
+from ..proto.edits import append_text
+from ..proto.markers import BREAKPOINT_FIELD, CONTROL_FIELD, SECONDS, Breakpoint, CacheControl, CacheOptions
+
+SECTIONS = ("tools", "system", "messages", "input")
+RENDERED_FIELDS = ("model", "instructions", "system", "tools", "tool_choice", "chat_template_kwargs", "thinking")
+MAX_BREAKPOINTS = 4
+TRACER = "\u2063"
+
+Body = dict[str, Any]
+Place = tuple[str | int, ...]  # the keys that lead from the body to a block
+
+
+@dataclass(frozen=True)
+class Mark:
+    ttl_s: float
+    place: Place | None  # None at the end of the prompt
+
+
+@dataclass
+class Marking:
+    marks: list[Mark]  # each ends later than the one before, and lives shorter
+    writes_all: bool  # what follows the marks counts as written too
+    leases_all: bool
+
+
+def take_marks(body: Body, is_anthropic: bool) -> Marking:
+    """Takes the markers out of the body, since vLLM refuses some. Raises msgspec.ValidationError."""
+    given = body.pop("prompt_cache_options", None)
+    options = msgspec.convert(given or {}, CacheOptions)
+    usual_s, is_explicit = SECONDS[options.ttl or "30m"], options.mode == "explicit"
+    blocks, marks = list(_blocks(body)), list[Mark]()
+    for place, block in blocks:
+        where = None if place[0] in SECTIONS[2:] and _is_last(body, place) else place
+        if control := block.pop(CONTROL_FIELD, None):
+            marks.append(Mark(SECONDS[msgspec.convert(control, CacheControl).ttl], where))
+        if (breakpoint := block.pop(BREAKPOINT_FIELD, None)) is not None:
+            marks.append(Mark(SECONDS.get(msgspec.convert(breakpoint, Breakpoint).ttl or "", usual_s), where))
+    if control := body.pop(CONTROL_FIELD, None):
+        marks.append(Mark(SECONDS[msgspec.convert(control, CacheControl).ttl], None))
+    if not is_anthropic:
+        is_asked = given or body.get("prompt_cache_retention") == "24h"
+        marks = marks[-MAX_BREAKPOINTS:] if is_explicit else marks[1 - MAX_BREAKPOINTS :]
+        marks += [Mark(usual_s, None)] if is_asked and not is_explicit else []
+    deciding = [
+        mark for index, mark in enumerate(marks) if all(later.ttl_s < mark.ttl_s for later in marks[index + 1 :])
+    ]
+    return Marking(deciding, writes_all=not (marks if is_anthropic else is_explicit), leases_all=not is_explicit)
+
+
+def altered_after(body: Body, place: Place) -> Body:
+    """A copy whose tokens part from the body's just where the block ends, wherever the template puts that."""
+    altered: Any = copy.deepcopy(body)
+    blocks: Any = reduce(getitem, place[:-1], altered)
+    index: Any = place[-1]
+    block = blocks[index]
+    if place[0] == "tools":
+        blocks.insert(index + 1, other := copy.deepcopy(block))
+        other.get("function", other)["name"] = "_"
+    elif isinstance(block.get("text"), str):
+        block["text"] += TRACER
+    elif isinstance(block.get("input"), dict):
+        block["input"][TRACER] = 0
+    elif "content" in block or "output" in block:
+        append_text(block, TRACER)
+    else:
+        blocks.insert(index + 1, {"type": "input_text" if place[0] == "input" else "text", "text": TRACER})
+    return altered
+
+
+def digest_through(body: Body, place: Place) -> bytes:
+    """Equal for requests in which the block ends at the same token."""
+    section, index = place[:2]
+    assert isinstance(section, str) and isinstance(index, int)
+    turns = body.get("messages") or body.get("input") or []
+    leading = turns[: index + 1] if section in SECTIONS[2:] else turns[:1] if "system" not in body else []
+    return xxh3_128_digest(json.dumps([place, leading, *map(body.get, RENDERED_FIELDS)]).encode())
+
+
+def keep_system_messages_in_place(body: Body) -> None:
+    """For templates that refuse them after the start, where vLLM would move them there and so change every prefix."""
+    kept: list[Body] = []
+    for turn in body["messages"]:
+        if turn["role"] != "system" or not kept or kept[-1]["role"] != "user":
+            kept.append(turn)
+            continue
+        blocks = turn["content"] if isinstance(turn["content"], list) else [{"type": "text", "text": turn["content"]}]
+        if any(block["type"] != "text" for block in blocks):  # it adds or removes tools
+            kept.append(turn)
+        elif text := "".join(block["text"] for block in blocks):
+            append_text(kept[-1], text)
+            if controls := [block[CONTROL_FIELD] for block in blocks if block.get(CONTROL_FIELD)]:
+                kept[-1][CONTROL_FIELD] = controls[-1]
+    body["messages"] = kept
+
+
+def _blocks(body: Body) -> Iterator[tuple[Place, Body]]:
+    """In the order in which they end."""
+
+    def within(place: Place, items: Any) -> Iterator[tuple[Place, Body]]:
+        for index, item in enumerate(items if isinstance(items, list) else ()):
+            if isinstance(item, dict):
+                for name in ("content", "output"):
+                    yield from within((*place, index, name), item.get(name))
+                yield (*place, index), item
+
+    for section in SECTIONS:
+        yield from within((section,), body.get(section))
+
+
+def _is_last(body: Any, place: Place) -> bool:
+    for key in place:
+        if isinstance(key, int) and key != len(body) - 1:
+            return False
+        body = body[key]
+    return True
