@@ -52,7 +52,9 @@ def run(
     data_port: options.DataPort = DEFAULTS.data_port,
 ) -> None:
     """Run this node's KV store, for vLLM servers that you start yourself. Needs KVLANE_SECRET."""
-    if context.invoked_subcommand:
+    if command := context.invoked_subcommand:
+        if any(getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE" for name in context.params):
+            raise UserError(f"Options before `{command}` would be ignored. See: kvlane store {command} --help")
         return
     from msgspec import structs
 
@@ -68,12 +70,11 @@ def run(
 
 
 @app.command()
-def flags(context: typer.Context, socket_path: SocketPath = None) -> None:
+def flags(socket_path: SocketPath = None) -> None:
     """Print the flags that attach a vllm serve to this node's store."""
     from ..workers.launch import store_flags
 
-    given = socket_path or (context.parent and context.parent.params["socket_path"])
-    typer.echo(shlex.join(store_flags(_socket(given))))
+    typer.echo(shlex.join(store_flags(_socket(socket_path))))
 
 
 @app.command()
@@ -118,6 +119,8 @@ def purge(
     """Delete a tenant's or a session's blocks, on a store and all its peers."""
     from ..router.sessions import name_of
 
+    if not tenant:
+        raise UserError("--tenant is empty.")
     if session == "":
         raise UserError("--session is empty. Leave it out to purge all of the tenant's blocks.")
     blocks = _call(

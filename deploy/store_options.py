@@ -60,7 +60,11 @@ def store_settings(options: dict[str, Any], host: str, port: int) -> StoreSettin
         raise UserError("--disk-size is too small to be of use. Give a unit, as in 2TB.")
     if options["disk"] == "":
         raise UserError("--disk is empty. Give it a folder.")
-    quotas = (entry.rpartition("=") for entry in options["quotas"] or ())
+    if port and port == options["data_port"]:
+        raise UserError("--data-port must differ from the store's other port.")
+    quotas = [entry.rpartition("=") for entry in options["quotas"] or ()]
+    if any("=" in tenant for tenant, _, _ in quotas):
+        raise UserError("--tenant-quota takes one TENANT=SIZE. Repeat the option for more.")
     settings = StoreSettings(
         disk=options["disk"] and str(Path(options["disk"]).expanduser().absolute()),
         disk_bytes=cap,
@@ -80,15 +84,15 @@ def store_settings(options: dict[str, Any], host: str, port: int) -> StoreSettin
 
 
 def _check_cluster(url: str, host: str) -> None:
-    from redis.asyncio.connection import parse_url
+    from redis.asyncio import ConnectionPool
 
     from ..proto.addresses import is_loopback
     from ..proto.secret import cluster_secret
 
     cluster_secret()  # a random one would be shared with no other node
     try:
-        redis_host = parse_url(url).get("host", "localhost")
-    except ValueError:
+        redis_host = getattr(ConnectionPool.from_url(url).make_connection(), "host", "localhost")
+    except (ValueError, TypeError):
         raise UserError("--redis must be a URL, such as redis://:PASSWORD@10.0.0.1:6379.") from None
     if host in ("0.0.0.0", "::", "") or (is_loopback(host) and not is_loopback(redis_host)):
         raise UserError(

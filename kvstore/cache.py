@@ -4,19 +4,23 @@ The disk holds copies, written behind. A block is *demoted* by dropping it from 
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
+from itertools import takewhile
+from typing import NamedTuple
 
 from ..proto.figures import Cause
 from ..proto.leases import Terms
 from ..proto.store import SLOT_ALIGNMENT, Run
 from .leases import Lease, Leases
+from .quotas import Quotas
 from .retention import POLICIES
 from .settings import StoreSettings
 from .tier import Hold, Rank, Slot, Tier, leading
 
 MAX_DRAM_BLOCKS = 4_000_000
+REMEMBERED_PURGES = 64
 DELETIONS_AT_ONCE = 5000  # a large purge must not keep the store from answering
 
 
@@ -42,13 +46,25 @@ CAUSES: dict[float, Cause] = {
 }
 
 
-@dataclass
 class Reservation:
-    runs: Sequence[Run]
-    size: int
-    hold: Hold = field(default_factory=Hold)
-    drafts: list[Slot | None] = field(default_factory=list)  # for the keys of all the runs
-    is_short: bool = False  # of room, for blocks that would be leased
+    def __init__(self, block_bytes: int, now: float, runs: Sequence[Run] = ()) -> None:
+        self.size = -(-block_bytes // SLOT_ALIGNMENT) * SLOT_ALIGNMENT
+        self.made_at = now
+        self.runs = runs  # to publish at `commit`
+        self.hold = Hold()
+
+    def offsets(self) -> list[int | None]:
+        """For the keys of all the runs. A block that two runs share is written once."""
+        left = dict(self.hold.drafts)
+        return [draft.offset if (draft := left.pop(key, None)) else None for run in self.runs for key in run.keys]
+
+
+class Purge(NamedTuple):
+    tenant: str
+    session: str  # empty for all
+
+    def covers(self, terms: Terms) -> bool:
+        return terms.tenant == self.tenant and self.session in ("", terms.session)
 
 
 class Cache:
@@ -56,10 +72,12 @@ class Cache:
         self.dram = Tier([range(settings.dram_bytes)], MAX_DRAM_BLOCKS, lambda key: self._rank(key, self.disk))
         self.disk = Tier(disk_regions, max_disk_blocks, lambda key: self._rank(key, self.dram))
         policy, capacity = POLICIES[settings.policy](settings.ttl_s), max(self.dram.capacity, self.disk.capacity)
-        self.leases = Leases(policy, capacity, settings.quotas, self._lease_changed)
+        self.leases = Leases(policy, Quotas(capacity, settings.quotas, settings.ttl_s), self._lease_changed)
         self.damaged: set[bytes] = set()  # on disk. They keep their slots, since their children need a parent.
         self.unindexed: set[Lease] = set()  # their rows in the disk's index are out of date
-        self.to_erase: list[Slot] = []  # deleted from the disk's index, with their bytes still in its files
+        self.needs_erasing = True  # free room on the disk may hold the bytes of deleted blocks
+        self.purged_blocks = 0
+        self._purges = deque[tuple[float, Purge]](maxlen=REMEMBERED_PURGES)  # transfers from before them are void
         self.on_use: list[Callable[[Sequence[bytes], bool], None]] = []  # given the blocks, and whether it was a hit
         self._max_age_s = settings.max_age_s or math.inf
 
@@ -87,7 +105,7 @@ class Cache:
             last = self.leases.of[keys[known - 1]]
             self.leases.grant(None, keys[:known], last.block_bytes, terms, last.born, now)
             if known < len(keys):
-                self.leases.note_fork(last, known, terms, now)
+                self.leases.note_fork(last, keys[known - 1], known, terms, now)
             self._tell(keys[:known], is_hit=True)
 
     def held(self, keys: Sequence[bytes]) -> int:
@@ -105,25 +123,27 @@ class Cache:
             return next((index for index in range(in_dram, held) if keys[index] in self.damaged), held)
         return held
 
-    def reserve(self, runs: Sequence[Run], block_bytes: int, may_break: bool, now: float) -> Reservation:
-        """Slots in DRAM. Only blocks that will be leased themselves may break a lease."""
+    def reserve(self, reservation: Reservation, runs: Sequence[Run], may_break: bool, now: float) -> bool:
+        """Adds slots in DRAM to the reservation. Returns whether blocks that would be leased have found no room.
+
+        Only such blocks may break a lease.
+        """
         self.advance(now)
-        reservation = Reservation(runs, -(-block_bytes // SLOT_ALIGNMENT) * SLOT_ALIGNMENT)
+        hold, size, is_short = reservation.hold, reservation.size, False
         for run in runs:  # before any eviction
             if run.parent:
-                self.dram.pin([run.parent], reservation.hold)
+                self.dram.pin([run.parent], hold)
         for run in runs:
-            is_leased = self.leases.may_lease_more(run.terms, reservation.size)
-            worst = UP_TO_LEASED if may_break and is_leased else UP_TO_COPIED
-            drafts, is_short = self.dram.reserve(
-                run.parent, run.keys, reservation.size, reservation.hold, self.evictor(self.dram, worst, now)
-            )
-            reservation.drafts += drafts
-            reservation.is_short |= is_short and is_leased
-        return reservation
+            is_leased = self.leases.may_lease_more(run.terms, size)
+            evict_one = self.evictor(self.dram, UP_TO_LEASED if may_break and is_leased else UP_TO_COPIED, now)
+            is_short |= not self.dram.reserve(run.parent, run.keys, size, hold, evict_one) and is_leased
+        return is_short
 
     def publish(self, reservation: Reservation, run: Run, born: float, now: float) -> None:
         """The run, which may be a part of a reserved one, has been written."""
+        since = takewhile(lambda purged: purged[0] >= reservation.made_at, reversed(self._purges))
+        if any(purge.covers(run.terms) for _, purge in since):
+            return
         if keys := run.keys[: self.dram.publish(run.keys, reservation.hold)]:
             self.leases.grant(run.parent, keys, reservation.size, run.terms, born, now)
             self._tell(keys, is_hit=False)
@@ -133,11 +153,12 @@ class Cache:
             self.publish(reservation, run, now, now)
         self.dram.release(reservation.hold)
 
-    def evictor(self, tier: Tier, worst: Rank, now: float) -> Callable[[], bool]:
+    def evictor(self, tier: Tier, worst: Rank, now: float) -> Callable[[bool], bool]:
         """Each call frees a slot or comes closer to it, or else returns False."""
 
-        def evict_one() -> bool:
-            if not (victim := tier.victim()) or victim[0] > worst:
+        def evict_one(is_fragmented: bool) -> bool:
+            # Waiting for a hole to form by chance would break far more leases than the room is worth.
+            if not (victim := tier.victim()) or victim[0] > (min(worst, UP_TO_COPIED) if is_fragmented else worst):
                 return False
             if victim[0][0] != Standing.LEASED or not self.leases.give_way(now):
                 self._evict(tier, *victim)
@@ -145,26 +166,18 @@ class Cache:
 
         return evict_one
 
-    def purge(self, tenant: str, session: str, now: float) -> list[Lease]:
-        """Marks for deletion. A prefix that another session has built on stays for as long as that one needs it."""
-        found = [
-            lease
-            for lease in self.leases.by_age
-            if lease.terms.tenant == tenant and session in ("", lease.terms.session) and lease.ended_as != "max_age"
-        ]
-        for lease in found:
-            self.leases.end(lease, "purged", now)
-        return found
+    def purge(self, purge: Purge, now: float) -> Iterator[None]:
+        """Marks for deletion, a batch at each step. A prefix stays for as long as another session has built on it."""
+        self._purges.append((now, purge))
+        for number, lease in enumerate(list(self.leases.by_age), 1):
+            if lease.keys and purge.covers(lease.terms) and lease.ended_as != "max_age":
+                self.leases.end(lease, "purged", now)
+            if not number % DELETIONS_AT_ONCE:
+                yield
 
-    def is_pinned(self, leases: Iterable[Lease]) -> bool:
-        """Whether a transfer is keeping some of their blocks."""
-        wanted = set(leases)
-        return any(
-            lease in wanted
-            for tier in (self.dram, self.disk)
-            for key in tier.pins
-            for lease, _ in self.leases.path(key)
-        )
+    def is_purge_held_up(self) -> bool:
+        """By a transfer."""
+        return any(self.leases.of[key].ended_as == "purged" for tier in (self.dram, self.disk) for key in tier.pins)
 
     def advance(self, now: float) -> bool:
         """Ends leases and deletes what is due. Returns whether more is left to delete."""
@@ -173,7 +186,7 @@ class Cache:
             self.leases.end(oldest[1], "max_age", now)
             self.leases.by_age.put(oldest[1], math.inf)
         deleters = [self.evictor(tier, (Standing.DELETED, math.inf), now) for tier in (self.dram, self.disk)]
-        return any([all(delete() for _ in range(DELETIONS_AT_ONCE)) for delete in deleters])  # noqa: C419
+        return any([all(delete(False) for _ in range(DELETIONS_AT_ONCE)) for delete in deleters])  # noqa: C419
 
     def _rank(self, key: bytes, other: Tier) -> Rank:
         """With no ties, so that the next victim stays the same while it is being demoted."""
@@ -182,24 +195,24 @@ class Cache:
             return STANDINGS.get(lease.ended_as, Standing.DELETED), lease.until, lease.number
         if key in other.slots and not (other is self.disk and key in self.damaged):
             return Standing.COPIED, lease.since, lease.number
-        return Standing.LEASED, lease.until, lease.number
+        return Standing.LEASED, self.leases.earliest_end(lease), lease.number
 
     def _evict(self, tier: Tier, rank: Rank, key: bytes) -> None:
         lease = self.leases.of[key]
-        slot = tier.evict(key, CAUSES.get(rank[0]) or lease.ended_as or "purged")
+        tier.evict(key, CAUSES.get(rank[0]) or lease.ended_as or "purged")
         if tier is self.disk:
             self.damaged.discard(key)
             self.unindexed.add(lease)
-            if rank[0] == Standing.DELETED:
-                self.to_erase.append(slot)
+            self.needs_erasing |= rank[0] == Standing.DELETED
         if key not in self.dram.slots and key not in self.disk.slots:
+            self.purged_blocks += lease.ended_as == "purged"
             self.leases.forget(key, is_broken=rank[0] == Standing.LEASED)
 
-    def _lease_changed(self, lease: Lease) -> None:
+    def _lease_changed(self, lease: Lease, is_stored: bool) -> None:
         for tier in (self.dram, self.disk):
             if count := tier.count(lease.keys):
                 tier.rerank(lease.keys[count - 1])
-        if self.disk.capacity:
+        if is_stored and self.disk.capacity:
             self.unindexed.add(lease)
 
     def _tell(self, keys: Sequence[bytes], is_hit: bool) -> None:

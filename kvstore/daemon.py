@@ -14,7 +14,6 @@ from ..proto import store as wire
 from ..proto.errors import UserError
 from .cache import Reservation
 from .node import Node
-from .tier import Hold
 
 MAX_CLIENTS = 1000
 HELLO_TIMEOUT_S = 5.0
@@ -49,7 +48,7 @@ class Daemon:
 
     async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._clients += 1
-        grant = Reservation([], 0)
+        grant = Reservation(0, 0)
         try:
             self._greet(await asyncio.wait_for(_receive(reader), HELLO_TIMEOUT_S), writer)
             while True:
@@ -89,12 +88,12 @@ class Daemon:
             case wire.Pin() | wire.Reserve() if grant.hold.pinned or grant.hold.drafts:
                 raise ValueError("the previous grant was neither committed nor released")
             case wire.Pin(keys):
-                slots = dram.pin(keys, hold := Hold())
+                slots = dram.pin(keys, grant.hold)
                 dram.figures.loaded_blocks += len(slots)
-                return wire.Grant([slot.offset for slot in slots] or [None] * len(keys)), Reservation([], 0, hold)
+                return wire.Grant([slot.offset for slot in slots] or [None] * len(keys)), grant
             case wire.Reserve(runs, block_bytes):
-                grant = await node.intake.reserve(runs, block_bytes)
-                return wire.Grant([draft and draft.offset for draft in grant.drafts]), grant
+                await node.intake.reserve(grant := Reservation(block_bytes, time(), runs), runs)
+                return wire.Grant(grant.offsets()), grant
             case wire.Commit():
                 node.cache.commit(grant, time())
             case wire.Release():
@@ -104,7 +103,7 @@ class Daemon:
                 return wire.Done(), grant
             case wire.Hello():
                 raise ValueError("Hello was sent twice")
-        return wire.Done(), Reservation([], 0)
+        return wire.Done(), Reservation(0, 0)
 
 
 async def _receive(reader: asyncio.StreamReader) -> wire.Request:

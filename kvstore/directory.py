@@ -16,7 +16,7 @@ from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from ..proto.directory import Member, Schema
+from ..proto.directory import LEFT, Member, Schema
 from .cache import Cache
 
 HEARTBEAT_S = 1
@@ -29,7 +29,18 @@ LANDMARK_GAP = 8  # blocks. Only some are announced; the holder itself says exac
 MAX_UNANNOUNCED = 200_000
 MAX_QUERY_KEYS = 2048
 HINTS_AT_ONCE = 500
-ANNOUNCE = "for _, key in ipairs(KEYS) do redis.call('SET', key, ARGV[1], 'EX', ARGV[2]) end"
+MAX_CONNECTIONS = 300  # one for each flight, and the chores
+MISSED_FOR_S = 600
+# Earlier holders are kept, as the latest may evict its copy first.
+ANNOUNCE = """
+for _, key in ipairs(KEYS) do
+    local holders = {ARGV[1]}
+    for holder in string.gmatch(redis.call('GET', key) or '', '%S+') do
+        if holder ~= ARGV[1] and #holders < 3 then table.insert(holders, holder) end
+    end
+    redis.call('SET', key, table.concat(holders, ' '), 'EX', ARGV[2])
+end
+"""
 
 logger = logging.getLogger("kvlane")
 
@@ -38,9 +49,14 @@ class Directory:
     def __init__(self, url: str, secret: str, me: Member, cache: Cache) -> None:
         self.me = me
         self.others: dict[str, Member] = {}  # as last seen, also while Redis is away
+        self.seen_at: dict[str, float] = {}  # those too that have lately vanished without a word, and may be running
         self.problem: str | None = None
         self._redis: Any = Redis.from_url(
-            url, socket_timeout=TIMEOUT_S, socket_connect_timeout=TIMEOUT_S, retry=Retry(NoBackoff(), 0)
+            url,
+            socket_timeout=TIMEOUT_S,
+            socket_connect_timeout=TIMEOUT_S,
+            retry=Retry(NoBackoff(), 0),
+            max_connections=MAX_CONNECTIONS,
         )
         self._schema = Schema(secret)
         self._cache = cache
@@ -60,8 +76,8 @@ class Directory:
         except (RedisError, OSError) as error:
             self._fail(error)
             return []
-        addresses = (hint.decode(errors="replace") for hint in dict.fromkeys(reversed(hints)) if hint)
-        return [address for address in addresses if address in self.others]
+        addresses = b" ".join(filter(None, dict.fromkeys(reversed(hints)))).decode(errors="replace").split()
+        return [address for address in dict.fromkeys(addresses) if address in self.others]
 
     async def beat(self) -> None:
         """Renews this store's membership, and reads the others'."""
@@ -82,11 +98,17 @@ class Directory:
             return
         members = [member for record in records[1:] if record and (member := schema.verify(record))]
         # Redis has been emptied, or a store whose hints had replaced ours has lost its blocks.
-        if not was_known or self.problem or set(self.others.values()) - set(members):
+        if was_known in (None, LEFT) or self.problem or set(self.others.values()) - set(members):
             self._republish_at = 0.0
         if self.problem:
             logger.warning("kvlane: Redis is back")
         self.others, self.problem = {member.address: member for member in members}, None
+        left = {address for address, record in zip(addresses, records, strict=True) if record == LEFT}
+        self.seen_at = {
+            address: at
+            for address, at in (self.seen_at | dict.fromkeys(self.others, monotonic())).items()
+            if address.encode() not in left and monotonic() - at < MISSED_FOR_S
+        }
 
     async def keep_beating(self) -> None:
         while True:
@@ -114,7 +136,7 @@ class Directory:
 
     async def leave(self) -> None:
         with contextlib.suppress(RedisError, OSError):
-            await self._redis.delete(self._schema.alive(self.me.address.encode()))
+            await self._redis.set(self._schema.alive(self.me.address.encode()), LEFT, ex=MISSED_FOR_S)
             await self._redis.aclose()
 
     def _note(self, keys: Sequence[bytes], is_hit: bool) -> None:

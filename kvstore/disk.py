@@ -101,36 +101,38 @@ class Disk:
         while True:
             if not await asyncio.shield(self._write_once()):
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._wake.wait(), WRITE_DELAY_S)
+                    await asyncio.wait_for(self._wake.wait(), 0.001 if self._has_work else WRITE_DELAY_S)
 
     async def keep_index(self) -> None:
         while True:
             await asyncio.sleep(INDEX_INTERVAL_S)
-            await asyncio.shield(self._commit_index())
+            await asyncio.shield(self.settle())
 
     async def settle(self) -> bool:
-        """Makes deletions so far last. Returns whether it could."""
-        await self._write_once(only_erases=True)
-        return await self._commit_index()
+        """Makes all changes so far last, deletions included. Returns whether it could."""
+        async with self._indexing:
+            if self.cache.needs_erasing:
+                async with self._writing:  # only a write takes free room
+                    self.cache.needs_erasing = False
+                    await _in_thread(self._writers, self.files.erase, self.cache.disk.holes())
+            return await self._commit_index()
 
     async def finish(self, within_s: float) -> None:
         deadline = monotonic() + within_s
-        while monotonic() < deadline and await self._write_once():
+        while monotonic() < deadline and (await self._write_once() or self._has_work):
             pass
         await self.settle()
 
-    async def _write_once(self, only_erases: bool = False) -> bool:
+    @property
+    def _has_work(self) -> bool:
+        return self.spill.is_behind and not self._is_paused
+
+    async def _write_once(self) -> bool:
         async with self._writing:
-            write, rescues = None, []
-            if not only_erases:
-                self._wake.clear()
-                rescues, self._rescues = self._rescues, []
-                write = self._plan(is_urgent=bool(rescues))
-            # Taken after the plan and erased before its write, since the plan may have reused these very slots.
-            erased, self.cache.to_erase = self.cache.to_erase, []
-            if erased:
-                await _in_thread(self._writers, self.files.erase, erased)
-            has_written = bool(write) and await self._carry_out(write)
+            self._wake.clear()
+            rescues, self._rescues = self._rescues, []
+            write = self._plan(is_urgent=bool(rescues))
+            has_written = write is not None and await self._carry_out(write)
             for outcome in rescues:
                 if not outcome.done():
                     outcome.set_result(has_written)
@@ -168,18 +170,17 @@ class Disk:
         return bool(checksums)
 
     async def _commit_index(self) -> bool:
-        async with self._indexing:
-            if not (changes := self._index.changes(self.cache)):
-                return True
-            taken, self.cache.unindexed = self.cache.unindexed, set()
-            try:
-                await _in_thread(self._writers, self._index.commit, changes)
-            except sqlite3.Error as error:
-                self.cache.unindexed |= taken
-                self._report("write its index", error)
-                return False
-            self._report("write its index", None)
+        if not (changes := self._index.changes(self.cache)):
             return True
+        taken, self.cache.unindexed = self.cache.unindexed, set()
+        try:
+            await _in_thread(self._writers, self._index.commit, changes)
+        except sqlite3.Error as error:
+            self.cache.unindexed |= taken
+            self._report("write its index", error)
+            return False
+        self._report("write its index", None)
+        return True
 
     def _report(self, action: str, error: Exception | None) -> None:
         if not error:

@@ -72,11 +72,10 @@ class DiskFiles:
             checksums += [checksum(slot.key, view) for slot, view in zip(slots[span], views[span], strict=True)]
         return checksums, None
 
-    def erase(self, slots: Sequence[Slot]) -> None:
+    def erase(self, holes: Sequence[tuple[int, int]]) -> None:
         """Gives the bytes back to the file system, where it can take them."""
-        slots = sorted(slots, key=lambda slot: slot.offset)
-        for file, place, span in self._stretches(slots):
-            _fallocate(file, PUNCH_HOLE, place, sum(slot.size for slot in slots[span]))
+        for start, end in holes:
+            _fallocate(self._files[start // FILE_SPAN], PUNCH_HOLE, start % FILE_SPAN, end - start)
 
     def close(self) -> None:
         for file in self._files:

@@ -39,6 +39,10 @@ class Extents:
         self.used += size
         return start
 
+    def holes(self) -> list[tuple[int, int]]:
+        """The start and end of each."""
+        return list(self._end_by_start.items())
+
     def give_back(self, start: int, size: int) -> None:
         end = start + size
         if end in self._end_by_start:

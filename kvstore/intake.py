@@ -12,6 +12,7 @@ from .cache import Cache, Reservation
 from .disk import Disk
 from .memory import Memory
 from .meter import Meter
+from .tier import Slot
 
 # A waiting save holds GPU memory, so a disk that cannot keep up must not set the engines' pace.
 MAX_STALL_S = 1.0
@@ -37,46 +38,47 @@ class Intake:
         self._disk = disk
         self._stalls = Budget(STALL_SHARE, MAX_STALL_S)
 
-    async def reserve(self, runs: Sequence[Run], block_bytes: int, is_offer: bool = False) -> Reservation:
+    async def reserve(self, reservation: Reservation, runs: Sequence[Run], is_offer: bool = False) -> None:
         """Waits for the disk, briefly, rather than break a lease. An offer can wait longer, and breaks none."""
-        cache, offer_deadline = self._cache, monotonic() + MAX_OFFER_STALL_S
-        while self._disk:
-            reservation = cache.reserve(runs, block_bytes, False, time())
-            if not reservation.is_short:
-                return reservation
-            cache.dram.release(reservation.hold)
-            started, patience_s = monotonic(), offer_deadline - monotonic() if is_offer else self._stalls.left(time())
-            try:
-                if patience_s <= 0 or not await asyncio.wait_for(self._disk.rescue(), patience_s):
-                    break
-            except TimeoutError:
-                break
-            finally:
-                self._stalls.spend(0 if is_offer else monotonic() - started)
-        return cache.reserve(runs, block_bytes, not is_offer, time())
+        offer_deadline = monotonic() + MAX_OFFER_STALL_S
+        while self._cache.reserve(reservation, runs, False, time()):
+            started = monotonic()
+            has_progress = await self._rescue(offer_deadline - started if is_offer else self._stalls.left(time()))
+            self._stalls.spend(0 if is_offer else monotonic() - started)
+            if not has_progress:
+                self._cache.reserve(reservation, runs, not is_offer, time())
+                return
 
     async def fill(self, run: Run, block_bytes: int, born: float, source: Source, is_offer: bool = False) -> None:
-        """Blocks become visible batch by batch, up to the first that fails. Not to be cancelled."""
-        reservation = await self.reserve([run], block_bytes, is_offer)
-        drafts = [draft for draft in reservation.drafts if draft]
-        batch_bytes = min(source.batch_bytes, max(MIN_BATCH_BYTES, len(drafts) * block_bytes // source.lanes))
+        """Room is made, and blocks become visible, batch by batch, up to the first that fails. Not to be cancelled."""
+        reservation, chain = Reservation(block_bytes, time()), [run.parent, *run.keys]
+        batch_bytes = min(source.batch_bytes, max(MIN_BATCH_BYTES, len(run.keys) * block_bytes // source.lanes))
         step = max(1, batch_bytes // block_bytes)
-        batches = deque(drafts[start : start + step] for start in range(0, len(drafts), step))
-        reads: deque[tuple[Run, asyncio.Task[int]]] = deque()
-        started, arrived, is_whole = monotonic(), 0, True
-        try:
-            while reads or (batches and is_whole):
-                while batches and is_whole and len(reads) < source.lanes:
-                    batch = batches.popleft()
-                    part = Run(batch[0].parent, [slot.key for slot in batch], run.terms)
-                    reads.append((part, asyncio.create_task(source.read(part.keys, self._memory.views(batch)))))
-                part, read = reads.popleft()
-                good = await read
-                if is_whole:
-                    arrived, is_whole = arrived + good, good == len(part.keys)
-                    self._cache.publish(reservation, Run(part.parent, part.keys[:good], run.terms), born, time())
-        finally:
-            if not reads:  # else the process is ending, and threads may still write to the slots
-                self._cache.dram.release(reservation.hold)
-        if drafts:
+        starts = deque(range(0, len(run.keys), step))
+        reads = deque[tuple[list[Slot], asyncio.Task[int]]]()
+        started, asked, arrived, is_whole = monotonic(), 0, 0, True
+        while reads or (starts and is_whole):
+            if starts and is_whole and len(reads) < source.lanes:
+                start = starts.popleft()
+                batch = Run(chain[start], run.keys[start : start + step], run.terms)
+                await self.reserve(reservation, [batch], is_offer)
+                if drafts := [draft for draft in map(reservation.hold.drafts.get, batch.keys) if draft]:
+                    reading = source.read([draft.key for draft in drafts], self._memory.views(drafts))
+                    reads.append((drafts, asyncio.create_task(reading)))
+                    await asyncio.sleep(0)  # so that it starts before the next batch's evictions
+                continue
+            drafts, read = reads.popleft()
+            good = await read
+            if is_whole:
+                asked, arrived, is_whole = asked + len(drafts), arrived + good, good == len(drafts)
+                part = Run(drafts[0].parent, [draft.key for draft in drafts[:good]], run.terms)
+                self._cache.publish(reservation, part, born, time())
+        self._cache.dram.release(reservation.hold)
+        if asked:
             source.meter.add(arrived * reservation.size, monotonic() - started, is_whole, time())
+
+    async def _rescue(self, patience_s: float) -> bool:
+        try:
+            return bool(self._disk and patience_s > 0 and await asyncio.wait_for(self._disk.rescue(), patience_s))
+        except TimeoutError:
+            return False

@@ -18,7 +18,7 @@ class Meter:
     def add(self, size: int, seconds: float, is_whole: bool, now: float) -> None:
         self._fade(now)
         self._bytes += size
-        self._seconds += seconds
+        self._seconds += seconds if size else 0  # a timeout says nothing of its speed
         figures = self._figures
         figures.transfers += 1
         figures.failures += not is_whole

@@ -27,6 +27,7 @@ class Migration:
         self._cache = cache
         self._intake = intake
         self._peers = peers
+        self._accepting = asyncio.Lock()
 
     async def drain(self) -> messages.Drained:
         """Raises NodeError if nobody could take the blocks. This store keeps its own copies."""
@@ -39,24 +40,35 @@ class Migration:
         await directory.beat()
 
         self._cache.advance(time())
-        wanted = sorted(leases.wanted(), key=lambda lease: -lease.until)  # in case there is not room for all
+        wanted = sorted(
+            filter(leases.is_wanted, leases.by_age), key=lambda lease: -lease.until
+        )  # in case there is not room for all
         parents = {lease.parent for lease in wanted}
         tips = iter([lease.keys[-1] for lease in wanted if lease.keys[-1] not in parents])
-        offered, moved = set[bytes](), set[bytes]()
+        offers, failures = list[tuple[list[bytes], str | None]](), list[str]()
 
         async def offer_next_ones() -> None:
             for tip in tips:
                 if tip in leases.of:
-                    offered.update(chain := leases.chain_to(tip))
-                    moved.update(chain[: await self._offer(tip, len(chain), successors)])
+                    chain = leases.chain_to(tip)
+                    offers.append((chain, await self._offer(tip, len(chain), successors, failures)))
 
         await asyncio.gather(*(offer_next_ones() for _ in range(OFFERS_AT_ONCE)))
+        offered, moved = set[bytes](), set[bytes]()
+        for chain, address in offers:  # counted only now, since a later offer may have evicted an earlier one
+            offered.update(chain)
+            if address and address in successors:
+                moved.update(chain[: (await self._peers.at(address).locate(chain)).blocks])
+        if failures and offered - moved:
+            raise NodeError(f"{len(offered - moved):,} blocks were not handed over: {failures[0]}")
         return messages.Drained(moved_blocks=len(moved), left_blocks=len(offered - moved))
 
     async def accept(self, offering: messages.Offering) -> int:
         """Returns how many of the chain's leading blocks this store now holds."""
-        if self._peers.directory.me.is_draining:
-            return 0
+        async with self._accepting:  # in turn, or a prefix that offers share would be fetched for each
+            return 0 if self._peers.directory.me.is_draining else await self._take(offering)
+
+    async def _take(self, offering: messages.Offering) -> int:
         cache, source, keys = self._cache, self._peers.at(offering.source), list[bytes]()
         holding = await source.locate([key for span in offering.spans for key in span.keys])
         for span in offering.spans:
@@ -70,26 +82,27 @@ class Migration:
             cache.use(keys, terms, time())
         return cache.readable(keys)
 
-    async def _offer(self, tip: bytes, length: int, successors: list[str]) -> int:
-        """Strikes a successor that fails off the list."""
-        path, most = self._cache.leases.path(tip), 0
+    async def _offer(self, tip: bytes, length: int, successors: list[str], failures: list[str]) -> str | None:
+        """Returns the successor that took the most. Strikes one that fails off the list."""
+        path, taken = self._cache.leases.path(tip), dict[str, int]()
         spans = [messages.Offering.Span(keys=keys, terms=_terms_left(lease)) for lease, keys in path]
         offering = messages.Offering(source=self._peers.directory.me.address, spans=spans)
         for address in _in_order(successors, path[-1][0].terms.session.encode() or tip)[:SUCCESSORS_TRIED]:
             try:
-                most = max(most, (await self._peers.at(address).client.call("Offer", offering, OFFER_TIMEOUT_S)).blocks)
-            except NodeError:
+                taken[address] = (await self._peers.at(address).client.call("Offer", offering, OFFER_TIMEOUT_S)).blocks
+            except NodeError as error:
+                failures.append(str(error))
                 successors[:] = [other for other in successors if other != address]
-            if most == length:
+            if taken.get(address) == length:
                 break
-        return most
+        return max(taken, key=taken.__getitem__, default=None)
 
 
 def _terms_left(lease: Lease) -> bytes:
     """A promise keeps its end. A lifetime that was only the policy's starts afresh."""
     promised_s = min(lease.promised - time(), MAX_TTL_S)
     ttl_s = promised_s if promised_s > 0 else None if lease.is_live else 0.0
-    return msgspec.msgpack.encode(structs.replace(lease.terms, ticket="", ttl_s=ttl_s))
+    return msgspec.msgpack.encode(structs.replace(lease.terms, ticket="", prefixes=(), ttl_s=ttl_s))
 
 
 def _in_order(addresses: Sequence[str], conversation: bytes) -> list[str]:

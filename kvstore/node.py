@@ -11,7 +11,7 @@ from ..proto.addresses import address_of
 from ..proto.directory import Member
 from ..proto.figures import NodeFigures, Route, TransferFigures
 from ..proto.node_client import NodeError
-from .cache import Cache
+from .cache import Cache, Purge
 from .directory import Directory
 from .disk import Disk
 from .fetcher import Fetcher
@@ -24,7 +24,7 @@ from .receipt_book import ReceiptBook
 from .settings import StoreSettings
 
 TICK_S = 0.5
-PURGE_PATIENCE_S = 2  # for readers to let go
+PURGE_PATIENCE_S = 5  # for readers to let go
 FLUSH_AT_STOP_S = 8
 
 logger = logging.getLogger("kvlane")
@@ -36,6 +36,7 @@ class Node:
         self.memory = Memory(settings.dram_bytes)
         self.receipts = ReceiptBook()
         self._transfers: dict[Route, TransferFigures] = {route: TransferFigures() for route in get_args(Route)}
+        self._purging = asyncio.Lock()
         self._problems: list[str] = []
         self.disk = self._open_disk(settings)
         self.cache = cache = self.disk.cache if self.disk else Cache(settings)
@@ -63,21 +64,20 @@ class Node:
         if self.disk:
             await self.disk.finish(FLUSH_AT_STOP_S)
 
-    async def purge(self, tenant: str, session: str) -> int:
-        """On this node. Returns how many blocks have gone, or raises NodeError if they could come back."""
-        cache = self.cache
-        doomed = cache.purge(tenant, session, time())
-        before, deadline = sum(len(lease.keys) for lease in doomed), monotonic() + PURGE_PATIENCE_S
-        while True:
-            if cache.advance(time()):
+    async def purge(self, purge: Purge) -> int:
+        """On this node. Returns how many blocks have gone, or raises NodeError if some are left or could come back."""
+        async with self._purging:
+            cache, before = self.cache, self.cache.purged_blocks
+            for _ in cache.purge(purge, time()):
                 await asyncio.sleep(0)
-            elif monotonic() < deadline and cache.is_pinned(doomed):
-                await asyncio.sleep(0.02)
-            else:
-                break
-        if self._problems or (self.disk and not await self.disk.settle()):
-            raise NodeError("its disk cannot be written, so purged blocks could come back at its next start")
-        return before - sum(len(lease.keys) for lease in doomed)
+            deadline = monotonic() + PURGE_PATIENCE_S
+            while (has_more := cache.advance(time())) or cache.is_purge_held_up():
+                if not has_more and monotonic() > deadline:
+                    raise NodeError("some of the blocks are still being read")
+                await asyncio.sleep(0 if has_more else 0.02)
+            if self._problems or (self.disk and not await self.disk.settle()):
+                raise NodeError("its disk cannot be written, so purged blocks could come back at its next start")
+            return cache.purged_blocks - before
 
     def figures(self) -> NodeFigures:
         cache, disk, directory = self.cache, self.disk, self.directory

@@ -15,6 +15,7 @@ from ..proto.errors import UserError
 from ..proto.figures import Report
 from ..proto.node_client import CREDENTIAL_KEY, MAX_MESSAGE_BYTES, PURGE_TIMEOUT_S, NodeError, credential
 from ..proto.node_pb2_grpc import NodeServicer, add_NodeServicer_to_server
+from .cache import Purge
 from .node import Node
 from .transport import Sender
 
@@ -67,15 +68,15 @@ class Service(NodeServicer):
 
     async def Purge(self, request: messages.PurgeOrder, context: Context) -> messages.Purged:
         node, relayed = self._node, messages.PurgeOrder(tenant=request.tenant, session=request.session, is_relayed=True)
-        purges, failures = [node.purge(request.tenant, request.session)], []
+        purges, failures = [node.purge(Purge(request.tenant, request.session))], []
 
         async def relay(address: str) -> int:
             assert node.peers
-            return (await node.peers.at(address).client.call("Purge", relayed, PURGE_TIMEOUT_S - 5)).blocks
+            return (await node.peers.at(address).client.call("Purge", relayed, PURGE_TIMEOUT_S / 2)).blocks
 
         if node.directory and not request.is_relayed:
             await node.directory.beat()
-            purges += map(relay, node.directory.others)
+            purges += map(relay, node.directory.seen_at)
             failures += filter(None, [node.directory.problem])
         outcomes = await asyncio.shield(asyncio.gather(*purges, return_exceptions=True))
         if failures := failures + [str(outcome) for outcome in outcomes if isinstance(outcome, BaseException)]:

@@ -3,16 +3,17 @@
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from ..proto.figures import WriteFigures
 from .budget import Budget
 from .cache import UP_TO_EXPIRED, Cache, Standing
-from .leases import Lease
 from .meter import Meter
 from .tier import Hold, Rank, Slot
 
 BATCH_BYTES = 64 << 20
 MAX_WAITING = 50_000
+CHAINS_AT_ONCE = 100
 DAY_S = 24 * 3600
 BURST_DAYS = 0.25
 
@@ -36,20 +37,18 @@ class Spill:
         self._skipped = Counter[str]()
         cache.on_use.append(self._note)
 
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._waiting)
+
     def next(self, now: float) -> Write | None:
-        """Writing ahead of need takes only room that is under no lease."""
-        cache = self._cache
-        while self._waiting:
-            key, was_hit = next(iter(self._waiting.items()))
-            if lease := cache.leases.of.get(key):
-                may_be_thrifty = not was_hit and self._budget.left(now) < self._budget.most / 2
-                chain = cache.leases.chain_to(key if was_hit else lease.keys[-1])
-                if gap := self._gap(chain):
-                    reason = self._reason_to_skip(lease, may_be_thrifty, now)
-                    plan = reason or self._plan(chain, gap, UP_TO_EXPIRED, now)
-                    if isinstance(plan, Write):
-                        return plan
-                    self._skipped[plan] += 1
+        """Writing ahead of need takes only room that is under no lease. Looks at a limited number of chains."""
+        for key, was_hit in list(islice(self._waiting.items(), CHAINS_AT_ONCE)):
+            plan = self._plan_ahead(key, was_hit, now) if key in self._cache.leases.of else None
+            if isinstance(plan, Write):
+                return plan
+            if plan:
+                self._skipped[plan] += 1
             del self._waiting[key]
         return None
 
@@ -77,6 +76,9 @@ class Spill:
         return WriteFigures(max(0, int(self._budget.left(now))), len(self._waiting), dict(self._skipped))
 
     def _note(self, keys: Sequence[bytes], is_hit: bool) -> None:
+        parent = None if is_hit else self._cache.dram.slots[keys[0]].parent
+        if parent and self._waiting.get(parent) is False:
+            del self._waiting[parent]  # this chain includes that one
         self._waiting[keys[-1]] = is_hit or self._waiting.get(keys[-1], False)
         if len(self._waiting) > MAX_WAITING:
             self._waiting.popitem(last=False)
@@ -91,14 +93,23 @@ class Spill:
         sound = (index for index in range(start, min(on_disk, in_dram)) if chain[index] not in cache.damaged)
         return range(start, next(sound, in_dram))
 
-    def _reason_to_skip(self, lease: Lease, may_be_thrifty: bool, now: float) -> str | None:
-        if not self._cache.leases.is_wanted(lease):
-            return "not_leased"
-        if lease.terms.ttl_s:
-            return None
-        if not self._reads.pays(lease.block_bytes, lease.terms.recompute_s, now):
-            return "slower_than_recomputing"
-        return "never_reused" if may_be_thrifty else None
+    def _plan_ahead(self, key: bytes, was_hit: bool, now: float) -> Write | str | None:
+        """Or why the chain is skipped; None if the disk has all of it."""
+        leases = self._cache.leases
+        path = leases.path(key if was_hit else leases.of[key].keys[-1])
+        has_unwanted_end = not leases.is_wanted(path[-1][0]) and key not in self._cache.disk.slots
+        while path and not leases.is_wanted(path[-1][0]):
+            path.pop()
+        chain = [key for _, keys in path for key in keys]
+        if not (gap := self._gap(chain)):
+            return "not_leased" if has_unwanted_end else None
+        lease = path[-1][0]
+        if not (lease.terms.ttl_s or lease.terms.prefixes):
+            if not self._reads.pays(lease.block_bytes, lease.terms.recompute_s, now):
+                return "slower_than_recomputing"
+            if not was_hit and self._budget.left(now) < self._budget.most / 2:
+                return "never_reused"
+        return self._plan(chain, gap, UP_TO_EXPIRED, now)
 
     def _plan(self, chain: list[bytes], gap: range, worst: Rank, now: float) -> Write | str:
         cache, write = self._cache, Write()
@@ -108,8 +119,8 @@ class Spill:
             return "over_budget"
         write.sources = cache.dram.pin(keys, write.in_dram)
         parent = write.sources[0].parent
-        drafts, _ = cache.disk.reserve(parent, keys, size, write.on_disk, cache.evictor(cache.disk, worst, now))
-        slots = (draft or cache.disk.slots.get(key) for key, draft in zip(keys, drafts, strict=True))
+        cache.disk.reserve(parent, keys, size, write.on_disk, cache.evictor(cache.disk, worst, now))
+        slots = (write.on_disk.drafts.get(key) or cache.disk.slots.get(key) for key in keys)
         write.targets = [slot for slot in slots if slot]  # a damaged block is written over
         if not write.targets:
             self.finish(write, [])

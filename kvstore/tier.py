@@ -19,6 +19,7 @@ from .extents import Extents
 from .ranking import Ranking
 
 Rank = tuple[float, ...]  # the lowest is evicted first
+PLENTY_SLOTS = 4
 
 
 class Slot(Struct, gc=False):
@@ -61,6 +62,9 @@ class Tier:
     def used(self) -> int:
         return self._extents.used
 
+    def holes(self) -> list[tuple[int, int]]:
+        return self._extents.holes()
+
     def restore(self, slots: dict[bytes, Slot]) -> None:
         """Into an empty tier. Raises ValueError, and stays empty, if they overlap."""
         self._extents = Extents(self._regions, [(slot.offset, slot.size) for slot in slots.values()])
@@ -84,24 +88,26 @@ class Tier:
         return slots
 
     def reserve(
-        self, parent: bytes | None, keys: Sequence[bytes], size: int, hold: Hold, evict_one: Callable[[], bool]
-    ) -> tuple[list[Slot | None], bool]:
-        """A draft for each block, or None if it is held or cannot be; and whether room ran out."""
+        self, parent: bytes | None, keys: Sequence[bytes], size: int, hold: Hold, evict_one: Callable[[bool], bool]
+    ) -> bool:
+        """Adds a draft to the hold for each block that is not held and has a parent. False if room ran out.
+
+        `evict_one` is told whether there is plenty of room, only in holes that are too small.
+        """
         held = self.count(keys)
         parent = keys[held - 1] if held else parent
-        drafts: list[Slot | None] = [None] * len(keys)
         if parent in self.slots:
             self._pin(self.slots[parent], hold)  # before making room, which could otherwise evict it
         elif (parent and parent not in hold.drafts) or size > self._largest:
-            return drafts, False
-        for index, key in enumerate(keys[held:], held):
+            return True
+        for key in keys[held:]:
             if key not in hold.drafts:
                 while (offset := self._take(size)) is None:
-                    if not evict_one():
-                        return drafts, True
-                drafts[index] = hold.drafts[key] = Slot(key, parent, offset, size)
+                    if not evict_one(self.limit - self.used >= PLENTY_SLOTS * size):
+                        return False
+                hold.drafts[key] = Slot(key, parent, offset, size)
             parent = key
-        return drafts, False
+        return True
 
     def publish(self, keys: Sequence[bytes], hold: Hold) -> int:
         """Adds the drafts among `keys` to the tree. Returns how many of the keys are now held, and pins those."""
@@ -109,9 +115,10 @@ class Tier:
         for key in keys:
             # A draft that another writer has beaten stays behind, and its children adopt the winner.
             if key not in self.slots:
-                if key not in hold.drafts:
+                # The draft may be that of a later run, whose parent is yet to be published.
+                if not (slot := hold.drafts.get(key)) or (slot.parent and slot.parent not in self.slots):
                     break
-                slot = self.slots[key] = hold.drafts.pop(key)
+                self.slots[key] = hold.drafts.pop(key)
                 if slot.parent:
                     self._depend_on(self.slots[slot.parent])
                 self.figures.saved_blocks += 1
@@ -141,7 +148,7 @@ class Tier:
             self.rerank(first[1])
         return first
 
-    def evict(self, key: bytes, cause: Cause) -> Slot:
+    def evict(self, key: bytes, cause: Cause) -> None:
         slot = self.slots.pop(key)
         self._leaves.discard(key)
         self._give_back(slot)
@@ -150,7 +157,6 @@ class Tier:
         if slot.parent:
             self.slots[slot.parent].dependants -= 1
             self.rerank(slot.parent)
-        return slot
 
     def report(self) -> TierFigures:
         self.figures.used_bytes, self.figures.blocks = self.used, len(self.slots)

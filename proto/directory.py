@@ -1,8 +1,8 @@
 """What stores keep in Redis. All of it expires, and the stores can write all of it again.
 
     PREFIX members        the set of the stores' addresses
-    PREFIX alive:ADDRESS  that store's Member, signed, for as long as it sends heartbeats
-    PREFIX held:KEY       the address of the last store to announce that block
+    PREFIX alive:ADDRESS  that store's Member, signed, for as long as it sends heartbeats; LEFT after a clean stop
+    PREFIX held:KEY       the addresses of the last three stores to announce that block, with spaces between
 
 PREFIX is derived from the cluster's secret, so clusters can share a Redis. Only signed members are ever called, so
 whoever else can write to Redis can cause misses, but cannot supply blocks.
@@ -17,6 +17,7 @@ from xxhash import xxh3_64_digest
 from .secret import derived
 
 SIGNATURE_BYTES = 32
+LEFT = b"left"
 
 
 class Member(Struct, frozen=True):

@@ -1,6 +1,7 @@
 """The router's tie to the stores: collects receipts and figures, and passes on news. Requests never wait on it."""
 
 import asyncio
+import logging
 import math
 from collections import deque
 from collections.abc import Sequence
@@ -17,11 +18,14 @@ INTERVAL_S = 0.5
 TIMEOUT_S = 1.0
 MAX_NEWS = 20_000
 
+logger = logging.getLogger("kvlane")
+
 
 @dataclass
 class Store:
     client: NodeClient
     figures: NodeFigures | None = None  # None while it is away
+    problem: str = ""
     pool_id: str = ""
     cursor: int = 0
 
@@ -68,9 +72,12 @@ class StoreLink:
         query = messages.StatsQuery(pool_id=store.pool_id, cursor=store.cursor, waiting_on_tools=news)
         try:
             report = await store.client.report(query, TIMEOUT_S)
-        except NodeError:
-            store.figures = None
+        except NodeError as error:
+            if str(error) != store.problem:
+                logger.warning("No answer from %s", error)
+            store.figures, store.problem = None, str(error)
             return
+        store.problem = ""
         figures = report.figures
         if figures.pool_id != store.pool_id and not figures.disk and len(self._stores) == 1 and self._fleet.pool:
             self._fleet.pool.clear()

@@ -39,6 +39,9 @@ def test_failures_name_their_cause(store, tmp_path):
         (kvlane(*run, f"--socket={store.settings.socket}"), "Another store is running"),
         (kvlane(*run, f"--socket={file}"), "some other file"),
         (kvlane(*run, f"--port={store.settings.port}"), "is in use"),
+        (kvlane("store", "--port=9", "drain"), "would be ignored"),
+        (kvlane(*run, "--tenant-quota=a=1GB,b=2GB"), "Repeat the option"),
+        (kvlane(*run, "--redis=redis://127.0.0.1:9?ssl=true"), "must be a URL"),
         (kvlane(*run, "--redis=127.0.0.1:9"), "must be a URL"),
         (kvlane(*run, "--redis=redis://127.0.0.1:9", "--host=0.0.0.0"), "this node's own address"),
     ]:

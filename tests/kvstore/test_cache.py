@@ -3,7 +3,7 @@
 import pytest
 
 from kvlane.benchmarks.store_rig import chain_of
-from kvlane.kvstore.cache import Cache
+from kvlane.kvstore.cache import Cache, Purge, Reservation
 from kvlane.kvstore.meter import Meter
 from kvlane.kvstore.settings import StoreSettings
 from kvlane.kvstore.spill import Spill
@@ -26,7 +26,15 @@ class Node:
 
     def reserve(self, keys, pages=1, first=0, **terms):
         run = Run(keys[first - 1] if first else None, keys[first:], Terms(**terms))
-        return self.cache.reserve([run], pages * PAGE, True, self.now)
+        return self.reserve_all([run], pages)
+
+    def reserve_all(self, runs, pages=1):
+        self.cache.reserve(reservation := Reservation(pages * PAGE, self.now, runs), runs, True, self.now)
+        return reservation
+
+    def purge(self, session=""):
+        list(self.cache.purge(Purge("default", session), self.now))
+        self.wait(0)
 
     def ask(self, keys, pages=1, **terms):
         """As a worker serves a request."""
@@ -78,7 +86,7 @@ def test_a_block_is_invisible_until_committed_and_a_stuck_writer_blocks_nobody()
 def test_requests_of_one_step_share_the_slots_of_a_common_prefix():
     node, shared = Node(6), chain_of("shared", 4)
     runs = [Run(None, shared + chain_of(name, 1), Terms(ticket=name)) for name in "ab"]
-    node.cache.commit(node.cache.reserve(runs, PAGE, True, node.now), node.now)
+    node.cache.commit(node.reserve_all(runs), node.now)
     assert node.held(*(run.keys for run in runs)) == [5, 5]
 
 
@@ -216,10 +224,9 @@ def test_a_purged_session_leaves_only_what_others_have_built_on_and_only_for_as_
     foreign = node.ask(chain_of("foreign", 2), session="a", tenant="other")
     node.write_behind()
     for session, expected in [("a", [3, 5, 2]), ("b", [0, 0, 2])]:
-        node.cache.purge("default", session, node.now)
-        node.wait(0)
+        node.purge(session)
         assert node.held(mine, theirs, foreign) == expected
-    assert len(node.cache.to_erase) == 7 and node.leases.broken == 0
+    assert node.cache.purged_blocks == 7 and node.leases.broken == 0
 
 
 def test_expired_blocks_go_first_then_leased_ones_are_demoted_and_only_then_is_a_lease_broken():
@@ -258,3 +265,60 @@ def test_a_source_found_slow_is_tried_again_later():
     meter = Meter(TransferFigures())
     meter.add(10**8, 10.0, True, now=0)
     assert not meter.pays(10**9, 1.0, now=1) and meter.pays(10**9, 1.0, now=900)
+
+
+def test_a_run_that_has_lost_its_parent_does_not_publish_the_drafts_of_a_later_one():
+    node, keys = Node(8), chain_of("a", 5)
+    node.cache.commit(node.reserve_all([Run(keys[3], keys[4:], Terms()), Run(None, keys, Terms())]), node.now)
+    assert node.held(keys) == [5]
+    node.purge()
+    assert node.cache.dram.used == 0
+
+
+def test_a_transfer_under_way_does_not_undo_a_purge():
+    node, keys = Node(8), chain_of("a", 5)
+    node.ask(keys[:4])
+    under_way = node.reserve(keys, first=4)
+    node.purge()
+    assert node.cache.is_purge_held_up()
+    node.cache.commit(under_way, node.now)
+    node.wait(0)
+    assert node.held(keys) == [0] and node.held(node.ask(keys)) == [5]
+
+
+def test_a_promise_on_a_shared_prefix_does_not_pass_to_those_who_build_on_it():
+    node, shared = Node(16), chain_of("shared", 2)
+    node.ask(shared, ttl_s=250)
+    for number in range(4):
+        node.ask(shared + chain_of(str(number), 2))
+    promised = node.ask(chain_of("promised", 6), ttl_s=150)
+    node.wait(100)
+    node.ask(chain_of("new", 8))
+    assert node.held(shared, promised) == [2, 6] and node.leases.broken == 0
+
+
+def test_prefixes_get_leases_of_their_own_however_the_prompt_is_saved():
+    node, keys, terms = Node(40), chain_of("a", 10), {"prefixes": ((3, HOUR), (7, 300)), "ttl_s": 0}
+    for end in (2, 6, 10):
+        node.cache.commit(node.reserve(keys[:end], first=node.cache.in_dram(keys), **terms), node.now)
+    for seconds, blocks in [(1, 7), (400, 3)]:
+        node.wait(seconds)
+        assert node.leases.leased_bytes == blocks * PAGE
+    node.ask(keys, **terms)
+    assert node.leases.leased_bytes == 7 * PAGE
+
+
+def test_the_leased_part_of_a_prompt_that_crosses_a_quota_is_written():
+    node = Node(20, 20, quotas={"*": 8 * PAGE})
+    keys = node.ask(chain_of("a", 10), ttl_s=60)
+    node.write_behind()
+    assert node.cache.disk.count(keys) == 8
+
+
+def test_a_large_slot_does_not_break_leases_until_a_hole_happens_to_form():
+    node, chains = Node(400), [chain_of(str(number), 10) for number in range(40)]
+    for end in range(1, 11):
+        for keys in chains:
+            node.cache.commit(node.reserve(keys[:end], first=end - 1), node.now)
+    node.ask(chain_of("large", 1), pages=16)
+    assert sum(node.held(*chains)) >= 400 - 4 * 16

@@ -68,6 +68,22 @@ def test_saves_wait_for_the_disk_rather_than_break_a_lease(store):
     assert [readable(store, keys) for keys in chains] == [16] * 8 and store.figures().leases.broken == 0
 
 
+def test_a_conversation_that_grows_has_others_demoted_and_not_broken(store):
+    fill(store, A[:4])
+    store.save(B[:12], BLOCK, Terms(recompute_s=0))  # so not written ahead of need
+    store.save(A, BLOCK, first=4)
+    assert store.figures().leases.broken == 0 and readable(store, B) == 12
+
+
+def test_a_purge_erases_blocks_that_a_lost_index_no_longer_lists(store, tmp_path):
+    fill(store, A)
+    store.kill()
+    (tmp_path / "kvlane-v1.index").unlink()
+    store.start()
+    store.call(lambda client: client.purge("default", ""))
+    assert bytes_used(tmp_path) < BLOCK
+
+
 def test_blocks_leases_and_the_cap_survive_sigkill_in_private_files(store, tmp_path):
     fill(store, A, B, tenant="t", ttl_s=3600)
     before = store.figures()

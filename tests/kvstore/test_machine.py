@@ -8,7 +8,7 @@ import time
 import pytest
 
 from kvlane.benchmarks.store_rig import contents_of
-from kvlane.kvstore.cache import Cache, Standing
+from kvlane.kvstore.cache import Cache, Purge, Reservation, Standing
 from kvlane.kvstore.disk_files import DiskFiles
 from kvlane.kvstore.disk_index import DiskIndex
 from kvlane.kvstore.meter import Meter
@@ -32,6 +32,7 @@ class Machine:
         self.settings = StoreSettings(
             dram_bytes=DRAM_PAGES * PAGE, policy=policy, max_age_s=max_age_s, quotas={"b": QUOTA}
         )
+        self.purged_at = 0
         self.open()
 
     def open(self):
@@ -93,7 +94,7 @@ class Machine:
         self.reads.append((hold, slots))
         if have < len(keys):
             reservation = self.reserve(Run(keys[have - 1] if have else None, keys[have:], terms), size - 7)
-            drafts = [draft for draft in reservation.drafts if draft]
+            drafts = list(reservation.hold.drafts.values())
             for draft, view in zip(drafts, self.views(drafts), strict=True):
                 view[:] = contents_of(draft.key, size)
             self.saves.append((reservation, drafts))
@@ -103,19 +104,20 @@ class Machine:
 
     def reserve(self, run, size):
         """As the store does: a lease is broken only once the disk can rescue nothing."""
-        while (reservation := self.cache.reserve([run], size, False, self.now)).is_short:
-            self.cache.dram.release(reservation.hold)
+        reservation = Reservation(size, self.now, [run])
+        while self.cache.reserve(reservation, [run], False, self.now):
             self.end_write()
             self.write = self.spill.rescue(self.now)
             if not self.write:
-                return self.cache.reserve([run], size, True, self.now)
+                self.cache.reserve(reservation, [run], True, self.now)
+                break
         return reservation
 
     def promote(self, keys, size, terms):
         cache = self.cache
         if (have := cache.in_dram(keys)) < len(keys):
             reservation = self.reserve(Run(keys[have - 1] if have else None, keys[have:], terms), size)
-            if drafts := [draft for draft in reservation.drafts if draft]:
+            if drafts := list(reservation.hold.drafts.values()):
                 sources = cache.disk.pin([draft.key for draft in drafts], hold := Hold())
                 good = self.files.read(sources, self.views(drafts))
                 cache.damaged.update(slot.key for slot in sources[good:])
@@ -135,7 +137,8 @@ class Machine:
                 return self.cache.dram.release(reservation.hold)
             run, cuts = reservation.runs[0], self.cache.leases.report().cut
             self.cache.commit(reservation, self.now)
-            self.promise(run.keys[: self.cache.dram.count(run.keys)], run.terms, cuts)
+            if reservation.made_at > self.purged_at:
+                self.promise(run.keys[: self.cache.dram.count(run.keys)], run.terms, cuts)
         return None
 
     def begin_write(self):
@@ -162,13 +165,14 @@ class Machine:
         self.cache.leases.note_tool_call(str(self.chance.randrange(50)), self.now)
 
     def purge(self):
-        for lease in self.cache.purge(self.chance.choice("ab"), self.chance.choice(["", "s", "t"]), self.now):
-            for key in lease.keys:
+        list(self.cache.purge(Purge(self.chance.choice("ab"), self.chance.choice(["", "s", "t"])), self.now))
+        for key, lease in self.cache.leases.of.items():
+            if lease.ended_as == "purged":
                 self.promises.pop(key, None)
+        self.purged_at = self.now
+        self.now += 0.01
         self.cache.advance(self.now)
-        if not self.write:
-            self.files.erase([s for s in self.cache.to_erase if self.chance.random() < 0.5])  # even if since reused
-            self.cache.to_erase.clear()
+        self.files.erase(self.cache.disk.holes())
 
     def flip_a_bit(self):
         self.damage(self.folder / f"kvlane-v1.blocks-{self.chance.randrange(4)}")
@@ -207,11 +211,10 @@ class Machine:
             self.end_read()
             self.end_save()
         for tenant in "ab":
-            self.cache.purge(tenant, "", self.now)
+            list(self.cache.purge(Purge(tenant, ""), self.now))
         self.cache.advance(self.now)
         assert self.cache.dram.used == self.cache.disk.used == 0 and not self.cache.leases.of
-        everything = self.cache.reserve([Run(None, [b"all"], Terms())], DRAM_PAGES * PAGE, False, self.now)
-        assert everything.drafts[0].offset == 0
+        assert self.reserve(Run(None, [b"all"], Terms()), DRAM_PAGES * PAGE).offsets() == [0]
 
 
 STEPS = {

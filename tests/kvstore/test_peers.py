@@ -22,7 +22,7 @@ from kvlane.proto.directory import Member, Schema
 from kvlane.proto.leases import Terms
 from kvlane.proto.node_client import NodeClient, NodeError
 from kvlane.proto.node_pb2_grpc import NodeStub
-from kvlane.proto.store import Found
+from kvlane.proto.store import Found, Lookup
 from support.bad_network import BadNetwork
 from support.processes import wait_for
 
@@ -50,7 +50,7 @@ def cluster(url, start):
 
 def hint_for(url, key):
     with redis.Redis.from_url(url) as client:
-        return (client.get(Schema(SECRET).held(key)) or b"").decode()
+        return (client.get(Schema(SECRET).held(key)) or b"").decode().partition(" ")[0]
 
 
 def save_and_announce(url, store, keys, **terms):
@@ -276,3 +276,40 @@ def test_the_stubs_are_those_that_the_proto_file_gives(tmp_path):
     subprocess.run(make, cwd=ROOT, check=True)
     made = {path.name: path.read_text() for path in tmp_path.iterdir()}
     assert made == {path.name: path.read_text() for path in (ROOT / "proto").glob("node_pb2*")}
+
+
+def test_a_prompt_that_its_last_user_has_evicted_is_found_at_an_earlier_holder(cluster, url):
+    holder, reader = cluster({}, {})
+    save_and_announce(url, holder, A)
+    assert reader.look_up(A).blocks == 16
+    save_and_announce(url, reader, B)
+    assert reader.look_up(A) == Found(16, 0, 0)
+
+
+def test_a_burst_of_misses_is_not_taken_for_an_outage(cluster, url):
+    holder, reader = cluster({}, {})
+    chains = [chain_of(str(number), 1) for number in range(200)]
+    for keys in chains:
+        holder.save(keys, 4096)
+    wait_for(lambda: hint_for(url, chains[-1][0]))
+    reader.client.look_up(Lookup(chains, Terms()))
+    wait_for(lambda: reader.figures().dram.blocks)
+    assert "Redis" not in reader.child.log.read_text()
+
+
+def test_a_purge_reaches_a_store_that_redis_has_just_forgotten_and_not_one_that_has_left(cluster, url):
+    first, second, leaving = cluster({}, {}, {})
+    leaving.stop()
+    wait_for(lambda: len(second.figures().peers) == 1)
+    first.save(A, BLOCK)
+    with redis.Redis.from_url(url) as client:
+        client.flushall()
+    assert second.call(lambda client: client.purge("default", "")) == 16
+
+
+def test_a_drain_sends_a_shared_prefix_once_and_counts_only_what_has_stayed(cluster):
+    leaving, successor = cluster({"dram_bytes": 4 << 20, "policy": "lru"}, {"policy": "lru"})
+    for number in range(4):
+        leaving.save(A[:8] + chain_of(str(number), 4), BLOCK)
+    done = drain(leaving)
+    assert (done.moved_blocks, done.left_blocks) == (16, 8) and pulls(successor).bytes == 24 * BLOCK
