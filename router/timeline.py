@@ -1,15 +1,16 @@
 """Samples of running totals: every few seconds for an hour, and every five minutes for a day. No I/O."""
 
-from array import array
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Mapping, Sequence
+
+from msgspec import msgpack
 
 STEP_S = 10
 COARSE_STEP_S = 300
 MAX_WINDOW_S = 24 * 3600
 
-Sample = dict[str, "array[float]"]  # by tenant or worker
+Sample = dict[str, bytes]  # by tenant or worker. Packed, as most of the numbers are small.
 
 
 class Timeline:
@@ -19,15 +20,18 @@ class Timeline:
 
     def add(self, now: float, totals: Mapping[str, Sequence[float]]) -> None:
         last = self._fine[-1][1] if self._fine else {}
-        fresh = {name: array("d", numbers) for name, numbers in totals.items()}
+        fresh = {name: msgpack.encode(numbers) for name, numbers in totals.items()}
         # An idle tenant's samples are all one object.
         sample = {name: last[name] if last.get(name) == numbers else numbers for name, numbers in fresh.items()}
         self._fine.append((now, sample))
-        if not self._coarse or now - self._coarse[-1][0] >= COARSE_STEP_S:
-            self._coarse.append((now, sample))
+        # Each five minutes of the clock keep their last sample, which is where a history's steps end.
+        if self._coarse and self._coarse[-1][0] // COARSE_STEP_S == now // COARSE_STEP_S:
+            self._coarse.pop()
+        self._coarse.append((now, sample))
 
-    def at(self, moment: float) -> Sample:
-        """The last sample up to then; none before the first."""
+    def at(self, moment: float, name: str) -> list[float]:
+        """From the last sample up to then; empty before the first."""
         samples = self._fine if self._fine and self._fine[0][0] <= moment else self._coarse
         index = bisect_right(samples, moment, key=lambda sample: sample[0])
-        return samples[index - 1][1] if index else {}
+        packed = samples[index - 1][1].get(name) if index else None
+        return msgpack.decode(packed) if packed else []

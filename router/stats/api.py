@@ -1,5 +1,6 @@
 """Serves the views over HTTP, and describes them in OpenAPI."""
 
+import asyncio
 from functools import cached_property
 from typing import Any, get_type_hints
 
@@ -9,8 +10,7 @@ from msgspec.json import encode, schema_components
 from ..apis import ApiError
 from ..server import Client, Request
 from ..store_link import StoreLink
-from .metrics import CONTENT_TYPE, exposition
-from .schema import WindowQuery
+from .metrics import CONTENT_TYPE
 from .views import Views
 
 ID = "{id}"
@@ -41,9 +41,11 @@ class StatsApi:
 
     async def metrics(self, only: str | None, request: Request, client: Client) -> None:
         await self._refresh()
-        client.reply(
-            200, exposition(self._views.overview(only, WindowQuery()), self._views.accounts(only)), CONTENT_TYPE
-        )
+        families = []
+        for family in self._views.metrics(only):
+            families.append(family.encode())
+            await asyncio.sleep(0)  # with many tenants, all of them at once would hold up the streams
+        client.reply(200, b"".join(families), CONTENT_TYPE)
 
     async def openapi(self, request: Request, client: Client) -> None:
         client.reply(200, self._document)

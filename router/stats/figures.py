@@ -1,6 +1,6 @@
 """From counts to rates, percentiles and costs."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from typing import Any
@@ -18,19 +18,19 @@ ALERT_HIT_RATE = 0.5
 FLAGS_SHOWN = 5
 
 
+def cost_of(totals: Totals, prices: Prices) -> Cost:
+    prompt, read, written = totals.prompt_tokens, totals.cached_tokens, totals.written_tokens
+    long, each = totals.written_long_tokens, prices.per_million / 1e6
+    cached = read * prices.read + (written - long) * prices.write + long * prices.long_write
+    return Cost(round((prompt - read - written + cached) * each, 6), round(prompt * each, 6))
+
+
 def tokens_of(totals: Totals, prices: Prices) -> dict[str, Any]:
     """The fields of Tokens."""
-    prompt, read, written, long = (
-        totals.prompt_tokens,
-        totals.cached_tokens,
-        totals.written_tokens,
-        totals.written_long_tokens,
-    )
-    plain, each = prompt - read - written, prices.per_million / 1e6
-    weighted = plain + read * prices.read + (written - long) * prices.write + long * prices.long_write
-    cost = Cost(round(weighted * each, 6), round(prompt * each, 6))
+    prompt, read, written = totals.prompt_tokens, totals.cached_tokens, totals.written_tokens
+    counts = totals.requests, prompt, read, written, totals.written_long_tokens, prompt - read - written
     rates = _share(read, prompt), _share(read, read + written)
-    return structs.asdict(Tokens(totals.requests, prompt, read, written, long, plain, *rates, cost))
+    return structs.asdict(Tokens(*counts, *rates, cost_of(totals, prices)))
 
 
 def tiers_of(totals: Totals) -> Tiers:
@@ -39,9 +39,9 @@ def tiers_of(totals: Totals) -> Tiers:
 
 
 def summary_of(account: Account, window_s: float, misses: Iterable[Miss], prices: Prices) -> Summary:
-    totals, flags = account.totals, {cause: Counter[str]() for cause in MEANINGS}
+    totals, flags = account.totals, defaultdict[str, list[str]](list)
     for miss in misses:
-        flags[miss.cause].update(miss.flags)
+        flags[miss.cause] += miss.flags
     causes = [
         CauseSummary(cause, account.misses[cause], tokens, MEANINGS[cause].fix, _commonest(flags[cause]))
         for cause, tokens in account.missed_tokens.items()
@@ -77,8 +77,8 @@ def _share(part: float, whole: float) -> float | None:
     return round(part / whole, 4) if whole else None
 
 
-def _commonest(flags: Counter[str]) -> list[str]:
-    return [flag for flag, _ in flags.most_common(FLAGS_SHOWN)]
+def _commonest(flags: list[str]) -> list[str]:
+    return [flag for flag, _ in Counter(flags).most_common(FLAGS_SHOWN)] if flags else []
 
 
 def _health(hit_rate: float | None) -> Health:

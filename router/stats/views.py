@@ -1,8 +1,10 @@
 """What each path of the stats API says. A view's first line of documentation and its types go into OpenAPI."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from itertools import islice, pairwise, zip_longest
+from operator import attrgetter
 from time import time
 from typing import TypeVar
 
@@ -18,7 +20,7 @@ from ..membership import Member, Membership
 from ..settings import Prices
 from ..store_link import StoreLink
 from ..timeline import COARSE_STEP_S, MAX_WINDOW_S, STEP_S
-from . import figures
+from . import figures, metrics
 from .schema import (
     History,
     NoQuery,
@@ -37,6 +39,7 @@ from .schema import (
 
 RECENT_REQUESTS = 100
 MAX_POINTS = 120
+EVERYONE = ""  # the sum of all tenants, sampled beside them
 
 T = TypeVar("T")
 
@@ -73,21 +76,24 @@ class Views:
         }
 
     def sample(self) -> None:
-        self._ledger.by_tenant.add(time(), self._running_totals())
+        totals = {name: account.to_numbers() for name, account in self._ledger.accounts.items()}
+        self._ledger.by_tenant.add(time(), totals | {EVERYONE: _sum(totals.values())})
         self._ledger.by_worker.add(time(), {name: [worker.tokens_ever] for name, worker in self._fleet.workers.items()})
 
-    def accounts(self, tenant: str | None) -> dict[str, Account]:
-        return {tenant: self._ledger.accounts.get(tenant) or Account()} if tenant else self._ledger.accounts
+    def metrics(self, only: str | None) -> Iterator[str]:
+        yield from metrics.of_tenants(self._accounts(only), self._prices)
+        workers = [] if only else [worker_report(member) for member in self._membership.members.values()]
+        yield from metrics.of_fleet(self._dispatcher.waiting, workers, self._nodes(only))
 
     def overview(self, only: str | None, query: WindowQuery) -> Overview:
         """The window's summary, with the fleet and the latest requests."""
-        tenant, workers = _tenant(only, query), [] if only else self._workers(query)
-        nodes = self._stores.nodes if self._stores and not only else []
+        tenant, workers, nodes = _tenant(only, query), [] if only else self._workers(query), self._nodes(only)
+        totals = self._running_totals(tenant)
         return Overview(
-            self._summary(tenant, query),
+            self._summary(tenant, totals, _window_s(query), _within(only, query, self._ledger.misses)),
             figures.skew_of({worker.name: worker.prompt_tokens for worker in workers if worker.up}),
-            _between({}, self._running_totals(), tenant).totals,
-            {name: account.totals for name, account in self.accounts(tenant).items()},
+            Account.of(totals).totals,
+            {name: account.totals for name, account in self._accounts(tenant).items()},
             self._dispatcher.waiting,
             workers,
             figures.pool_of(nodes),
@@ -97,15 +103,16 @@ class Views:
 
     def history(self, only: str | None, query: WindowQuery) -> History:
         """Tokens and hit rates over the window, in at most 120 steps."""
-        tenant, window_s, now = _tenant(only, query), _window_s(query), time()
-        grain = STEP_S if window_s <= 3600 else COARSE_STEP_S
-        step_s = grain * math.ceil(min(window_s, now - self._ledger.started_at) / MAX_POINTS / grain or 1)
-        first = max(now - window_s, self._ledger.started_at) // step_s
-        moments = [step * step_s for step in range(int(first), int(now // step_s) + 1)][-MAX_POINTS:]
-        samples = [*map(self._ledger.by_tenant.at, moments), self._running_totals()]
+        tenant, now = _tenant(only, query), time()
+        span_s = max(1, min(_window_s(query), now - self._ledger.started_at))
+        grain = STEP_S if span_s <= 3600 else COARSE_STEP_S
+        step_s = grain * math.ceil(span_s / MAX_POINTS / grain)
+        moments = [step * step_s for step in range(int((now - span_s) // step_s), int(now // step_s) + 1)][-MAX_POINTS:]
+        samples = [self._ledger.by_tenant.at(moment, tenant or EVERYONE) for moment in moments]
+        samples.append(self._running_totals(tenant))
         points = []
         for at, (before, after) in zip([*moments[1:], now], pairwise(samples), strict=True):
-            totals = _between(before, after, tenant).totals
+            totals = _between(before, after).totals
             points.append(
                 Point(**figures.tokens_of(totals, self._prices), at=at, hit_rate_by_tier=figures.tiers_of(totals))
             )
@@ -113,8 +120,13 @@ class Views:
 
     def tenants(self, only: str | None, query: PageQuery) -> Page[TenantSummary]:
         """Each tenant's summary, by name."""
-        page = _page(sorted(self.accounts(_tenant(only, query))), query)
-        items = [TenantSummary(**structs.asdict(self._summary(name, query)), tenant=name) for name in page.items]
+        page = _page(sorted(self._accounts(_tenant(only, query))), query)
+        window_s, misses, items = _window_s(query), defaultdict[str, list[Miss]](list), []
+        for miss in _within(only, query, self._ledger.misses):
+            misses[miss.tenant].append(miss)
+        for name in page.items:
+            summary = self._summary(name, self._running_totals(name), window_s, misses[name])
+            items.append(TenantSummary(**structs.asdict(summary), tenant=name))
         return Page(items, page.total, page.next_offset)
 
     def sessions(self, only: str | None, query: PageQuery) -> Page[SessionSummary]:
@@ -147,7 +159,7 @@ class Views:
     def nodes(self, only: str | None, query: PageQuery) -> Page[NodeFigures]:
         """Each store that answers: its tiers, transfers and leases."""
         _check_sees_fleet(only)
-        return _page(self._stores.nodes if self._stores else [], query)
+        return _page(self._nodes(only), query)
 
     def ring(self, only: str | None, query: PageQuery) -> Page[RingShare]:
         """Each worker's share of each model's ring."""
@@ -159,19 +171,23 @@ class Views:
         ]
         return _page(shares, query)
 
-    def _running_totals(self) -> dict[str, list[float]]:
-        return {name: account.to_numbers() for name, account in self._ledger.accounts.items()}
+    def _accounts(self, tenant: str | None) -> dict[str, Account]:
+        return {tenant: self._ledger.accounts.get(tenant) or Account()} if tenant else self._ledger.accounts
 
-    def _summary(self, tenant: str | None, query: WindowQuery) -> Summary:
-        window_s, now = _window_s(query), {name: own.to_numbers() for name, own in self.accounts(tenant).items()}
-        account = _between(self._ledger.by_tenant.at(time() - window_s), now, tenant)
-        misses = _within(tenant, query, self._ledger.misses) if any(account.misses.values()) else []
-        return figures.summary_of(account, window_s, misses, self._prices)
+    def _nodes(self, only: str | None) -> list[NodeFigures]:
+        return self._stores.nodes if self._stores and not only else []
+
+    def _running_totals(self, tenant: str | None) -> list[float]:
+        return _sum(account.to_numbers() for account in self._accounts(tenant).values())
+
+    def _summary(self, tenant: str | None, totals: list[float], window_s: float, misses: list[Miss]) -> Summary:
+        before = self._ledger.by_tenant.at(time() - window_s, tenant or EVERYONE)
+        return figures.summary_of(_between(before, totals), window_s, misses, self._prices)
 
     def _session(self, session: Session) -> SessionSummary:
         turns, last = session.turns, session.turns[-1]
         counted = ("prompt_tokens", "cached_tokens", "written_tokens", "written_long_tokens")
-        totals = Totals(len(turns), **{name: sum(getattr(turn, name) or 0 for turn in turns) for name in counted})
+        totals = Totals(len(turns), **{name: _total(name, turns) for name in counted})
         return SessionSummary(
             **figures.tokens_of(totals, self._prices),
             id=last.session_id,
@@ -179,12 +195,12 @@ class Views:
             tenant=last.tenant,
             first_at=session.first_at,
             last_at=last.at,
-            missed_tokens=sum(turn.missed_tokens for turn in turns),
+            missed_tokens=_total("missed_tokens", turns),
         )
 
     def _workers(self, query: WindowQuery) -> list[WorkerReport]:
-        before = self._ledger.by_worker.at(time() - _window_s(query))
-        return [worker_report(member, *before.get(name, ())) for name, member in self._membership.members.items()]
+        since, timeline = time() - _window_s(query), self._ledger.by_worker
+        return [worker_report(member, *timeline.at(since, name)) for name, member in self._membership.members.items()]
 
 
 def worker_report(member: Member, tokens_before: float = 0) -> WorkerReport:
@@ -203,15 +219,16 @@ def worker_report(member: Member, tokens_before: float = 0) -> WorkerReport:
     )
 
 
-def _between(
-    before: Mapping[str, Sequence[float]], after: Mapping[str, Sequence[float]], tenant: str | None
-) -> Account:
-    """Of one tenant, or of all together."""
-    added, earlier = (
-        map(sum, zip(*(numbers for name, numbers in sample.items() if tenant in (None, name)), strict=True))
-        for sample in (after, before)
-    )
-    return Account.of([new - old for new, old in zip_longest(added, earlier, fillvalue=0)])
+def _sum(rows: Iterable[list[float]]) -> list[float]:
+    return list(map(sum, zip(*rows, strict=True)))
+
+
+def _total(field: str, turns: list[Entry]) -> int:
+    return sum(filter(None, map(attrgetter(field), turns)))
+
+
+def _between(before: list[float], after: list[float]) -> Account:
+    return Account.of([new - old for new, old in zip_longest(after, before, fillvalue=0)])
 
 
 def _tenant(only: str | None, query: WindowQuery) -> str | None:
