@@ -11,7 +11,7 @@ from ..proto.errors import UserError
 from ..proto.secret import SECRET_VARIABLE
 from ..router.settings import RouterSettings
 from ..workers.launch import DEFAULT_MODEL
-from . import bench_cli, router_options, store_cli, store_options
+from . import bench_cli, router_options, stats_cli, store_cli, store_options
 from .terminal import console
 
 DEFAULTS = RouterSettings()
@@ -123,6 +123,9 @@ def router(
     if not workers and not os.environ.get(SECRET_VARIABLE):
         raise UserError("Name the vLLM servers, as in: kvlane router --worker http://127.0.0.1:8001")
     services.run_router(router_options.router_settings(context.params, workers or [], stores or []))
+
+
+app.command()(stats_cli.stats)
 
 
 def main() -> None:
