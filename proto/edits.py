@@ -41,6 +41,8 @@ def append_text(turn: dict[str, Any], text: str, text_type: str = "text") -> Non
     content = turn.get(field) or ""
     if isinstance(content, str):
         turn[field] = f"{content}\n\n{text}" if content else text
+    elif not isinstance(content, list):
+        raise TypeError("content is neither text nor blocks")
     elif content[-1].get("type") == "tool_result":
         append_text(content[-1], text)
     elif isinstance(content[-1].get("text"), str):

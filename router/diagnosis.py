@@ -120,7 +120,9 @@ def _compare(api: Api, before: Trace, after: Trace, body: Body, lineage: Lineage
         index = next((n for n, (a, b) in enumerate(zip(old.turns, new.turns, strict=False)) if a != b), len(new.turns))
         is_compacted = new.count < old.count and 2 * index < len(old.turns)
         finding.cause, finding.place = "compacted" if is_compacted else "messages_changed", new.first + index
-    if old.system != new.system:
+    if old.system == new.system:
+        new.lines = old.lines
+    else:
         finding.cause, (finding.place, pattern) = (
             "system_changed",
             changed_system_line(old, new, body.parts) or (None, None),

@@ -83,9 +83,8 @@ class Endpoints:
         routes = (*self._for_tenants, *self._for_anyone, *self._for_viewers, *self._for_owners, *self._for_admins)
         if methods := [method.decode() for method, path in routes if path == request.path]:
             raise ApiError(405, f"This path takes {' or '.join(methods)}.")
-        raise ApiError(
-            404, f"No such path. There are: {', '.join(dict.fromkeys(path.decode() for _, path in routes))}."
-        )
+        paths = dict.fromkeys(path.decode() for _, path in routes if not path.startswith(b"/ui/"))
+        raise ApiError(404, f"No such path. There are: {', '.join(paths)}.")
 
     async def _health(self, request: Request, client: Client) -> None:
         client.reply(200, b'{"status":"ok"}')

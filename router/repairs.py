@@ -59,7 +59,7 @@ class Repairs:
             fields["tools"] = self._tools(_split_each(fields["tools"]))
         if _is_list(turns := fields.get(api.turns_field)):
             turns = fields[api.turns_field] = self._parts(_split_each(fields[api.turns_field]))
-        elif api is RESPONSES and turns and self._moved:
+        elif api is RESPONSES and self._moved and isinstance(_value(fields, api.turns_field), str):
             turns = fields[api.turns_field] = [{"role": Raw(b'"user"'), "content": turns}]
         else:
             turns = []
