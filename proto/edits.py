@@ -12,23 +12,24 @@ DATA_LINE = re.compile(rb"^data: ?(\{.*\})", re.MULTILINE)
 Edit = Callable[[dict[str, Any]], None]  # is given the object that has `usage`
 
 
-def edited_reply(body: bytes, edit: Edit) -> bytes:
+def edited_reply(body: bytes, *edits: Edit) -> bytes:
     try:
         payload = msgspec.json.decode(body, type=dict[str, Any])
     except msgspec.DecodeError:
         return body
     holder = payload.get("message") or payload.get("response") or payload
     if isinstance(holder, dict) and "usage" in holder:
-        edit(holder)
+        for edit in edits:
+            edit(holder)
     return msgspec.json.encode(payload)
 
 
-def edited_events(events: bytes, edit: Edit) -> bytes:
+def edited_events(events: bytes, *edits: Edit) -> bytes:
     """`events` ends where an event does."""
     if USAGE_KEY not in events:
         return events
     return DATA_LINE.sub(
-        lambda line: b"data: " + edited_reply(line[1], edit) if USAGE_KEY in line[1] else line[0], events
+        lambda line: b"data: " + edited_reply(line[1], *edits) if USAGE_KEY in line[1] else line[0], events
     )
 
 

@@ -85,8 +85,11 @@ class Body(Struct):
     output_limit: int | None
     for_worker: list[bytes | memoryview]
 
-    def drop_text(self) -> None:
+    def drop_parts(self) -> None:
+        """Best done at once: thousands of small objects are freed faster while still in the CPU's cache."""
         self.parts = NO_PARTS
+
+    def drop_text(self) -> None:
         self.for_worker.clear()
         self.prompt.drop_text()
 

@@ -18,6 +18,7 @@ from .outline import Outline, Outliner, changed_system_line, ends_with_question
 from .recent import Recent
 
 REMEMBERED = 20_000  # keys, of which a request has up to five
+MIN_PROMPT_BYTES = 1024  # about 256 tokens, which a GPU computes in a few milliseconds
 TOLERATED_BLOCKS = 2  # the last block is seldom whole, and templates often rewrite the last few tokens
 TURNS_ADDED = (2, 3, 4)  # by one round of a conversation
 
@@ -46,6 +47,10 @@ class Finding(Struct, gc=False):
 
     def estimated_tokens(self) -> int:
         return round((self.before.entry.prompt_tokens or 0) * (1 - self.shared_size / (self.before.size or 1)))
+
+
+def is_worth_examining(body: Body, entry: Entry) -> bool:
+    return body.prompt.size >= MIN_PROMPT_BYTES or bool(entry.session) or body.wishes.wants_diagnostics
 
 
 class Diagnosis:

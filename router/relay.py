@@ -11,7 +11,7 @@ from ..proto.leases import Terms
 from .apis import API_BY_PATH, COUNT_TOKENS_PATH, MESSAGES, RESPONSES, Api, ApiError
 from .body import Body, read_body
 from .caching import without_output
-from .diagnosis import Diagnosis, Trace, miss_of
+from .diagnosis import Diagnosis, Trace, is_worth_examining, miss_of
 from .dispatcher import Dispatcher, Job
 from .ledger import Ledger
 from .membership import Membership
@@ -85,6 +85,8 @@ class Relay:
             client.release_body()
 
         reply = Reply(api, client, self._pacer, body.hides_usage, drop_request)
+        if body.wishes.is_prewarm:
+            reply.edits.append(without_output)
         entry = self._ledger.open(request_id, tenant.name, api.name, caller.session)
         try:
             while True:
@@ -92,9 +94,12 @@ class Relay:
                 self._ledger.place(entry, placement)
                 is_answered = False
                 try:
-                    if not trace:
-                        trace = self._diagnosis.examine(api, body, placement.need.lineage, entry, caller.agent)
-                        reply.edit = self._edit_for(api, body, trace, placement)
+                    if not trace and is_worth_examining(body, entry):
+                        lineage = placement.need.lineage
+                        trace = self._diagnosis.examine(api, body, lineage, entry, caller.agent)
+                        if body.wishes.wants_diagnostics:
+                            reply.edits.append(_adding(self._diagnosis.diagnostics(api, trace, body, lineage)))
+                        body.drop_parts()
                     is_answered = await self._attempt(job, placement, request, body, reply, request_id)
                 finally:
                     self.admitted_streams.discard(reply)
@@ -104,7 +109,10 @@ class Relay:
                 if is_answered:
                     if reply.status == 200:
                         self._membership.note_success(*job.avoid)
-                        self._learn_from(api, reply, trace, placement)
+                        if self._stores and reply.calls_tool:
+                            self._stores.waiting_on_tools.append(request_id)
+                        if trace:
+                            self._conclude(api, reply, trace, placement)
                     return
                 if reply.has_relayed:
                     raise ApiError(502, "The worker failed in the middle of its reply. Send the request again.")
@@ -117,26 +125,8 @@ class Relay:
             if trace:
                 trace.finding = None  # it would keep the conversation's every earlier trace
 
-    def _edit_for(self, api: Api, body: Body, trace: Trace, placement: Placement) -> Edit | None:
-        wishes = body.wishes
-        if not (wishes.wants_diagnostics or wishes.is_prewarm):
-            return None
-        added = (
-            self._diagnosis.diagnostics(api, trace, body, placement.need.lineage) if wishes.wants_diagnostics else {}
-        )
-
-        def edit(reply: dict[str, Any]) -> None:
-            if "id" in reply:  # not a stream's closing usage
-                reply |= added
-            if wishes.is_prewarm:
-                without_output(reply)
-
-        return edit
-
-    def _learn_from(self, api: Api, reply: Reply, trace: Trace, placement: Placement) -> None:
+    def _conclude(self, api: Api, reply: Reply, trace: Trace, placement: Placement) -> None:
         stores, entry = self._stores, trace.entry
-        if stores and reply.calls_tool:
-            stores.waiting_on_tools.append(entry.id)
         if api in (MESSAGES, RESPONSES) and (reply_id := reply.id()):
             self._diagnosis.name(reply_id, trace)
         if trace.finding and (
@@ -203,6 +193,11 @@ class Relay:
     def _headers(self, request: Request) -> bytes:
         own = [b"%b: %b\r\n" % header for header in request.headers.items() if header[0] not in NOT_FORWARDED]
         return b"".join(own) + JSON + self._credentials
+
+
+def _adding(fields: dict[str, Any]) -> Edit:
+    # The closing usage of a stream has no id, and takes no more.
+    return lambda reply: reply.update(fields if "id" in reply else {})
 
 
 async def _wait_for_leader(placement: Placement) -> None:

@@ -40,7 +40,7 @@ class Reply:
         self.has_relayed = False  # after which no other worker can take over
         self.status = 0
         self.calls_tool = False
-        self.edit: Edit | None = None  # made to a successful reply
+        self.edits: list[Edit] = []  # made to a successful reply
 
     def expect(self, placement: Placement, labels: bytes, may_retry: bool) -> "asyncio.Future[bool]":
         """The result tells whether the client has been given this worker's whole reply."""
@@ -85,8 +85,8 @@ class Reply:
             self._events, self._awaits_token = WholeEvents(), True
         if self._events and not ((data := self._events.take(data, is_last)) or is_last):
             return
-        if self.edit and connection.status == 200:
-            if (edited := self._edited(self.edit, connection, data, is_last)) is None:
+        if self.edits and connection.status == 200:
+            if (edited := self._edited(connection, data, is_last)) is None:
                 return
             data = edited
         if not self.has_relayed and (head := self._begin(connection, data)) is None:
@@ -118,18 +118,18 @@ class Reply:
         elif not self._outcome.done():
             self._outcome.set_result(False)
 
-    def _edited(self, edit: Edit, connection: Connection, data: bytes, is_last: bool) -> bytes | None:
+    def _edited(self, connection: Connection, data: bytes, is_last: bool) -> bytes | None:
         """None while an unstreamed reply is still arriving."""
         if self._events:
-            return edited_events(data, edit)
+            return edited_events(data, *self.edits)
         self._unedited += data
         if is_last:
-            data = edited_reply(bytes(self._unedited), edit)
+            data = edited_reply(bytes(self._unedited), *self.edits)
             connection.headers[b"content-length"] = b"%d" % len(data)
             return data
         if len(self._unedited) <= MAX_EDITED_BYTES:
             return None
-        self.edit = None
+        self.edits = []
         return bytes(self._unedited)
 
     def _begin(self, connection: Connection, data: bytes) -> bytes | None:
