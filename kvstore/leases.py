@@ -88,7 +88,8 @@ class Leases:
         chain, granted = self.chain_to(parent) + list(keys), 0
         if first := self.of.get(chain[0]):
             born, block_bytes = first.born, first.block_bytes
-        for blocks, ttl_s in [*sorted(terms.prefixes), (len(chain), terms.ttl_s)]:
+        ends = [*terms.prefixes, (len(chain), terms.ttl_s)]
+        for blocks, ttl_s in sorted(ends, key=lambda end: -(end[1] or 0)):  # the longest that reaches a block has it
             if granted < min(blocks, len(chain)):
                 granted = min(blocks, len(chain))
                 self._grant_within_quotas(chain[:granted], block_bytes, structs.replace(terms, ttl_s=ttl_s), born, now)

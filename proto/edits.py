@@ -8,6 +8,8 @@ import msgspec
 
 USAGE_KEY = b'"usage"'  # quotes inside generated text are escaped, so this is found only as a real key
 DATA_LINE = re.compile(rb"^data: ?(\{.*\})", re.MULTILINE)
+SYSTEM_ROLES = ("system", "developer")
+BILLING_PREFIX = "x-anthropic-billing-header"  # Claude Code's line, which changes between turns
 
 Edit = Callable[[dict[str, Any]], None]  # is given the object that has `usage`
 
@@ -31,6 +33,11 @@ def edited_events(events: bytes, *edits: Edit) -> bytes:
     return DATA_LINE.sub(
         lambda line: b"data: " + edited_reply(line[1], *edits) if USAGE_KEY in line[1] else line[0], events
     )
+
+
+def is_from_user(role: object, turn: dict[str, Any]) -> bool:
+    """Or from a tool."""
+    return role in ("user", "tool") or "output" in turn
 
 
 def append_text(turn: dict[str, Any], text: str, text_type: str = "text") -> None:

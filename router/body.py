@@ -77,8 +77,9 @@ class Body(Struct):
     prompt: Prompt
     parts: Canonical
     wishes: Wishes
-    settings: int  # a hash of the other fields that a chat template may render
+    settings: tuple[int, int]  # hashes of other fields that a chat template may render: on reasoning, and the rest
     ttl_s: float | None
+    moved_size: int  # bytes that a rule has put at the prompt's end, and that `prompt` lacks
     has_terms: bool
     streams: bool
     hides_usage: bool  # the router has asked for usage that the client did not
@@ -106,10 +107,11 @@ def read_body(api: Api, raw: bytes, tenant: Tenant, terms: Terms | None, repairs
 
 
 def _read(api: Api, raw: bytes, tenant: Tenant, terms: Terms | None, repairs: Repairs) -> Body:
+    moved_size = 0
     decoded = None if repairs.has_rules and api is not COMPLETIONS else _decode(api, raw)
     if not decoded or decoded[2].needs_repair:
         stable, raw = repairs.apply(api, raw)
-        decoded = _decode(api, stable)
+        decoded, moved_size = _decode(api, stable), len(raw) - len(stable)
     fields, text, parts = decoded
     if fields.previous_response_id and api is RESPONSES:
         raise ApiError(400, "previous_response_id is not supported. Send the whole conversation in `input`.")
@@ -139,6 +141,7 @@ def _read(api: Api, raw: bytes, tenant: Tenant, terms: Terms | None, repairs: Re
         asked = {"include_usage": True, "continuous_usage_stats": False} if options else {"include_usage": True}
         (added if fields.stream_options is msgspec.UNSET else replaced)["stream_options"] = options | asked
 
+    asked_s = terms.ttl_s if terms else None
     limit = fields.max_completion_tokens or fields.max_tokens or fields.max_output_tokens
     return Body(
         fields.model,
@@ -146,7 +149,8 @@ def _read(api: Api, raw: bytes, tenant: Tenant, terms: Terms | None, repairs: Re
         parts,
         wishes,
         _settings_of(fields),
-        wishes.ttl_s or (terms and terms.ttl_s),
+        max(filter(None, (wishes.ttl_s, asked_s)), default=asked_s if wishes.ttl_s is None else 0),
+        moved_size,
         bool(terms),
         streams,
         hides_usage,
@@ -169,9 +173,11 @@ def _decode(api: Api, raw: bytes) -> tuple[Any, Text, Canonical]:
         return fields, (memoryview(text), len(text)), Canonical(has_media_ids=True)
 
 
-def _settings_of(fields: Envelope) -> int:
-    settings = _rendered_settings(fields)
-    return xxh3_64_intdigest(b"\n".join(settings)) if any(settings) else 0
+def _settings_of(fields: Envelope) -> tuple[int, int]:
+    if not any(settings := _rendered_settings(fields)):
+        return 0, 0
+    reasoning, others = (b"".join(part) for part in (settings[:3], settings[3:]))
+    return len(reasoning) and xxh3_64_intdigest(reasoning), len(others) and xxh3_64_intdigest(others)
 
 
 def _with_scoped_media_ids(api: Api, raw: bytes, tenant: Tenant) -> dict[str, Any]:

@@ -86,7 +86,9 @@ def _openai_wishes(api: Api, fields: Any, ttls: list[int], breakpoints: list[Raw
         raise ApiError(400, "prompt_cache_retention must be in_memory or 24h.")
     usual = SECONDS[options.ttl or "30m"]
     ttls += [_seconds(marker, Breakpoint) or usual for marker in breakpoints]
-    if fields.prompt_cache_options or fields.prompt_cache_retention == "24h":
+    if options.mode == "explicit":
+        ttls = ttls or [0]
+    elif fields.prompt_cache_options or fields.prompt_cache_retention == "24h":
         ttls.append(usual)
     compare_with = options.comparison_response_id
     return Wishes(min(ttls, default=None), bool(options.prewarm), bool(compare_with), compare_with)

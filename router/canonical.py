@@ -16,12 +16,13 @@ from msgspec import Raw, Struct
 from msgspec.json import encode
 from xxhash import xxh3_64_hexdigest
 
+from ..proto.edits import BILLING_PREFIX, SYSTEM_ROLES
+
 ABSENT = Raw()
 MEDIA_STAND_IN_BYTES = 4096  # about the tokens of one image, whatever the size of its encoding
-BILLING_LINE = b'"x-anthropic-billing-header'  # it changes between turns
+BILLING_LINE = b'"' + BILLING_PREFIX.encode()
 BLANK = re.compile(rb'"(?: |\\[nrt])*"')
 NULL = Raw(b"null")
-SYSTEM_ROLES = ("system", "developer")
 PLAIN_OPENING_BYTES = 128
 LIST = ord("[")
 
@@ -115,7 +116,7 @@ class Canonical(Struct, gc=False):
             if type(content := turn.content) is list:
                 blocks += content
                 if len(content) == 1 and content[0].text:
-                    turn.content = msgspec.json.decode(content[0].text)  # as a plain string was
+                    turn.content = msgspec.json.decode(content[0].text, type=str)  # as a plain string was
         if type(content) is list and content and content[-1].cache_control != NULL:
             self.last_control = content[-1].cache_control
         self._tidy(blocks)

@@ -9,17 +9,19 @@ from typing import Any
 
 from msgspec import Struct
 
+from ..proto.edits import SYSTEM_ROLES
 from .apis import MESSAGES, Api
 from .body import Body
 from .causes import MEANINGS, MissCause
 from .history import Lineage
 from .ledger import Entry, Miss
-from .outline import Outline, Outliner, changed_system_line, ends_with_question
+from .outline import Outline, Outliner, changed_system_line, has_question, has_reasoning
 from .recent import Recent
 
 REMEMBERED = 20_000  # keys, of which a request has up to five
 MIN_PROMPT_BYTES = 1024  # about 256 tokens, which a GPU computes in a few milliseconds
 TOLERATED_BLOCKS = 2  # the last block is seldom whole, and templates often rewrite the last few tokens
+RECENT_TURNS = 8
 TURNS_ADDED = (2, 3, 4)  # by one round of a conversation
 
 
@@ -28,8 +30,9 @@ class Trace(Struct, gc=False):
     outline: Outline
     model: str | None
     scope: int  # covers model and salt
-    settings: int
+    settings: tuple[int, int]
     size: int
+    moved_size: int
     ttl_s: float | None
     is_continued: bool = False
     finding: "Finding | None" = None  # while its request runs
@@ -58,14 +61,19 @@ class Diagnosis:
         self._outliner = Outliner()
         self._traces = Recent[Any, Trace](REMEMBERED)
 
-    def examine(self, api: Api, body: Body, lineage: Lineage, entry: Entry, agent: str) -> Trace:
+    def examine(self, body: Body, lineage: Lineage, entry: Entry, agent: str) -> Trace:
         """Call while the body still has its text."""
         traces, prompt = self._traces, body.prompt
         parent = lineage.parent and traces.get(lineage.parent.end)
         outline = self._outliner.outline(body.parts, parent and parent.outline)
-        trace = Trace(entry, outline, body.model, prompt.links[0], body.settings, prompt.size, body.ttl_s)
+        trace = Trace(
+            entry, outline, body.model, prompt.links[0], body.settings, prompt.size, body.moved_size, body.ttl_s
+        )
         owner, turns = (entry.tenant, entry.session, agent), outline.turns
-        before = parent or (self._closest(owner, trace) if turns else None)
+        before = parent
+        # A history that has been edited still begins with one of its own much earlier requests.
+        if turns and (not parent or parent.is_continued) and (closest := self._closest(owner, trace)):
+            before = closest if not parent or parent.outline.count < closest.outline.count < outline.count else parent
 
         traces.put(prompt.end, trace)
         if turns:
@@ -75,9 +83,10 @@ class Diagnosis:
             if entry.session and (before or not (longest := traces.get(owner)) or longest.size < trace.size):
                 traces.put(owner, trace)
         if before:
-            trace.finding = _compare(api, before, trace, body, lineage)
+            trace.finding = _compare(before, trace, body, lineage)
             if not entry.session and not before.is_continued:
-                entry.session_id, before.is_continued = before.entry.session_id, True
+                entry.session_id = before.entry.session_id
+            before.is_continued = True
         return trace
 
     def name(self, reply_id: str, trace: Trace) -> None:
@@ -87,13 +96,15 @@ class Diagnosis:
         """The fields that answer a request for diagnostics."""
         reply_id = body.wishes.compare_with
         before = self._traces.get((trace.entry.tenant, reply_id)) if reply_id else None
-        finding = before and _compare(api, before, trace, body, lineage)
+        finding = before and _compare(before, trace, body, lineage)
         meaning = MEANINGS[finding.cause] if finding and finding.cause else None
         missed = finding.estimated_tokens() if finding else 0
         if api is MESSAGES:
             kind = meaning.anthropic if meaning else "previous_message_not_found" if reply_id and not before else None
             size = {"cache_missed_input_tokens": missed} if kind and kind.endswith("_changed") else {}
             return {"diagnostics": kind and {"cache_miss_reason": {"type": kind} | size}}
+        if finding and finding.cause == "settings_changed" and finding.before.settings[0] == trace.settings[0]:
+            return {"prompt_cache_diagnostics": {"type": "unavailable"}}
         if meaning:
             verdict = {"type": "cache_miss", "reason": meaning.openai, "cache_missed_tokens": missed}
             return {"prompt_cache_diagnostics": verdict}
@@ -104,17 +115,20 @@ class Diagnosis:
         for added in TURNS_ADDED:
             if (count := len(turns) - added) > 2 and (before := traces.get((owner, count, *turns[count - 2 : count]))):
                 return before
-        # Without a session, a request with the same first message and no more turns is another conversation.
-        before = traces.get((owner, turns[0]))
-        if before and (trace.entry.session or len(before.outline.turns) < len(turns)):
-            return before
+        # With the same first message and no more turns it is another conversation, or in a session a side request.
+        if before := traces.get((owner, turns[0])):
+            is_akin = before.outline.system == outline.system or (
+                outline.tools and before.outline.tools == outline.tools
+            )
+            if len(before.outline.turns) < len(turns) or (trace.entry.session and is_akin):
+                return before
         # Side requests share the session, but not its tools and system prompt.
         before = traces.get(owner)
         is_same_agent = before and (before.outline.tools, before.outline.system) == (outline.tools, outline.system)
         return before if before and is_same_agent and len(before.outline.turns) > 1 else None
 
 
-def _compare(api: Api, before: Trace, after: Trace, body: Body, lineage: Lineage) -> Finding:
+def _compare(before: Trace, after: Trace, body: Body, lineage: Lineage) -> Finding:
     old, new, finding = before.outline, after.outline, Finding(before)
     if before.scope != after.scope:
         finding.cause = "model_changed" if before.model != after.model else "key_changed"
@@ -140,12 +154,11 @@ def _compare(api: Api, before: Trace, after: Trace, body: Body, lineage: Lineage
         return finding
     if before.settings != after.settings:
         finding.cause = "settings_changed"
-    elif old.has_reasoning and ends_with_question(body.parts):
-        finding.suspect = "reasoning_dropped"
-    elif (
-        api is MESSAGES and not body.has_terms and any(turn.role == "system" for turn in body.parts.turns[old.count :])
-    ):
-        finding.suspect = "system_hoisted"
+    elif added := body.parts.turns[old.count :]:
+        if not body.has_terms and any(turn.role in SYSTEM_ROLES for turn in added):
+            finding.suspect = "system_hoisted"
+        elif has_question(added) and has_reasoning(body.parts.turns[max(0, old.count - RECENT_TURNS) : old.count]):
+            finding.suspect = "reasoning_dropped"
     return finding
 
 
@@ -155,16 +168,17 @@ def miss_of(finding: Finding, entry: Entry, block_size: int, default_ttl_s: floa
     if entry.prompt_tokens is None or entry.cached_tokens is None or not before.prompt_tokens:
         return None
     tokens = min(before.prompt_tokens, entry.prompt_tokens) - entry.cached_tokens
-    if tokens < TOLERATED_BLOCKS * block_size or before.ended_at > entry.at:
+    tolerated = TOLERATED_BLOCKS * block_size + finding.before.moved_size / 2
+    if tokens < tolerated or before.ended_at > entry.at or finding.before.ttl_s == 0:
         return None
     if finding.cause:
         cause = finding.cause
     elif default_ttl_s is not None and entry.at - before.ended_at > (finding.before.ttl_s or default_ttl_s):
         cause = "expired"
-    elif entry.worker != before.worker and not (finding.suspect and entry.cached_tokens):
-        cause = "moved"
+    elif finding.suspect and (entry.cached_tokens or finding.suspect == "system_hoisted"):
+        cause = finding.suspect  # dropping reasoning leaves the prompt's start as it was
     else:
-        cause = finding.suspect or "evicted"
+        cause = "evicted" if entry.worker == before.worker else "moved"
     return Miss(
         entry.id,
         entry.at,

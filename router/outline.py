@@ -9,13 +9,14 @@ from msgspec import Struct
 from msgspec.json import encode
 from xxhash import xxh3_64_intdigest, xxh32_intdigest
 
-from .canonical import SYSTEM_ROLES, Canonical, MessagesTurn
+from ..proto.edits import SYSTEM_ROLES
+from .canonical import NULL, Canonical, MessagesTurn
 from .recent import Recent
 from .repairs import MAX_MOVED_LINE, sorted_tools
 
 MAX_TURNS = 1024  # a change further on is reported as one at the last of these
 MAX_LINES = 1024
-DIGITS = re.compile(r"\d+(?:.*\d)?")
+DIGITS = re.compile(r"\d+\D.*\d")  # two numbers at least: a pattern for one would match too much
 
 
 class Outline(Struct, gc=False):
@@ -25,7 +26,6 @@ class Outline(Struct, gc=False):
     first: int  # the index of the first turn that is not part of the system prompt
     count: int
     turns: "array[int]"  # from `first` on
-    has_reasoning: bool  # in its last answer
     lines: "array[int] | None" = None  # of the system prompt, once that has been seen to change
 
 
@@ -36,18 +36,17 @@ class Outliner:
     def outline(self, parts: Canonical, parent: Outline | None) -> Outline:
         """`parent` is a prompt that this one begins with, so only the turns from its last on are hashed."""
         turns = parts.turns
-        has_reasoning = len(turns) > 1 and _has_reasoning(turns)
         if parent and parent.turns:
             known = parent.turns[:-1]
             known.extend(_hashes(turns[parent.first + len(known) : parent.first + MAX_TURNS]))
-            return Outline(parent.tools, parent.tool_set, parent.system, parent.first, len(turns), known, has_reasoning)
+            return Outline(parent.tools, parent.tool_set, parent.system, parent.first, len(turns), known)
         first = 0
         while first < len(turns) and turns[first].role in SYSTEM_ROLES:
             first += 1
         tools = xxh3_64_intdigest(encode(parts.tools)) if parts.tools else 0
         system = xxh3_64_intdigest(encode((parts.system, turns[:first])))
         hashes = array("I", _hashes(turns[first : first + MAX_TURNS]))
-        return Outline(tools, tools and self._tool_set(tools, parts), system, first, len(turns), hashes, has_reasoning)
+        return Outline(tools, tools and self._tool_set(tools, parts), system, first, len(turns), hashes)
 
     def _tool_set(self, tools: int, parts: Canonical) -> int:
         if (known := self._tool_sets.get(tools)) is None:
@@ -63,17 +62,19 @@ def _hashes(turns: list[Any]) -> list[int]:
     return [xxh3_64_intdigest(encode(turn)) & 0xFFFFFFFF for turn in turns]
 
 
-def _has_reasoning(turns: list[Any]) -> bool:
-    if type(answer := turns[-2]) is MessagesTurn:
-        return type(answer.content) is list and bool(answer.content and answer.content[0].thinking)
-    # In Responses, reasoning is an item of its own, before the call.
-    return bool(answer.reasoning or answer.reasoning_content or (len(turns) > 2 and turns[-3].summary))
+def has_reasoning(turns: list[Any]) -> bool:
+    for turn in turns:
+        parts = [turn] if type(turn) is not MessagesTurn else turn.content if type(turn.content) is list else []
+        for part in parts:
+            if (said := part.thinking or part.reasoning or part.reasoning_content or part.summary) and said != NULL:
+                return True
+    return False
 
 
-def ends_with_question(parts: Canonical) -> bool:
-    """Rather than with a tool's result."""
-    last = parts.turns[-1]
-    return last.role == "user" and (type(last.content) is not list or any(block.text for block in last.content))
+def has_question(turns: list[Any]) -> bool:
+    """From the user, rather than a tool's result."""
+    contents: list[Any] = [turn.content for turn in turns if turn.role == "user"]
+    return any(not isinstance(content, list) or any(block.text for block in content) for content in contents)
 
 
 def changed_system_line(before: Outline, after: Outline, parts: Canonical) -> tuple[int, str | None] | None:
@@ -89,7 +90,11 @@ def changed_system_line(before: Outline, after: Outline, parts: Canonical) -> tu
     after.lines = array("I", [xxh32_intdigest(line.encode()) for line in lines[:MAX_LINES]])
     pairs = enumerate(zip(before.lines or (), after.lines, strict=False))
     index = next((index for index, (old, new) in pairs if old != new), None)
-    return None if index is None else (index + 1, _pattern_for(lines[index], lines))
+    if index is None or not before.lines:
+        return None
+    # Where lines have come or gone, the first difference is an innocent line that has shifted.
+    is_rewritten = len(before.lines) == len(after.lines) and after.lines[index] not in before.lines
+    return index + 1, _pattern_for(lines[index], lines) if is_rewritten else None
 
 
 def _texts_in(value: Any) -> list[str]:

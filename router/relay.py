@@ -96,7 +96,7 @@ class Relay:
                 try:
                     if not trace and is_worth_examining(body, entry):
                         lineage = placement.need.lineage
-                        trace = self._diagnosis.examine(api, body, lineage, entry, caller.agent)
+                        trace = self._diagnosis.examine(body, lineage, entry, caller.agent)
                         if body.wishes.wants_diagnostics:
                             reply.edits.append(_adding(self._diagnosis.diagnostics(api, trace, body, lineage)))
                         body.drop_parts()
@@ -129,8 +129,15 @@ class Relay:
         stores, entry = self._stores, trace.entry
         if api in (MESSAGES, RESPONSES) and (reply_id := reply.id()):
             self._diagnosis.name(reply_id, trace)
-        if trace.finding and (
-            miss := miss_of(trace.finding, entry, placement.worker.profile.block_size, stores and stores.default_ttl_s)
+        is_cacheable = (entry.prompt_tokens or 0) >= self._min_tokens
+        if (
+            trace.finding
+            and is_cacheable
+            and (
+                miss := miss_of(
+                    trace.finding, entry, placement.worker.profile.block_size, stores and stores.default_ttl_s
+                )
+            )
         ):
             self._ledger.add_miss(entry, miss)
 

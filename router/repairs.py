@@ -12,14 +12,14 @@ import msgspec
 from msgspec import Raw
 from msgspec.json import decode, encode
 
-from ..proto.edits import append_text
+from ..proto.edits import BILLING_PREFIX, SYSTEM_ROLES, append_text, is_from_user
 from ..proto.errors import UserError
 from ..proto.markers import BREAKPOINT_FIELD, CONTROL_FIELD
 from .apis import RESPONSES, Api
-from .canonical import LIST, SYSTEM_ROLES
+from .canonical import LIST
 from .settings import RouterSettings
 
-BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header.*(?:\n+|\Z)")
+BILLING_LINE = re.compile(rf"\A{BILLING_PREFIX}.*(?:\n+|\Z)")
 MAX_MOVED_LINE = 1000  # characters. It bounds the time that a pattern can take.
 ESSENTIAL_FIELDS = {"model", "messages", "input", "tools", "role", "content", "type", "name", "text", "arguments"}
 NESTED_FIELDS = ("content", "output")
@@ -63,7 +63,9 @@ class Repairs:
             turns = fields[api.turns_field] = [{"role": Raw(b'"user"'), "content": turns}]
         else:
             turns = []
-        last = max((index for index, turn in enumerate(turns) if _is_from_user(turn)), default=None)
+        last = max(
+            (index for index, turn in enumerate(turns) if is_from_user(_value(turn, "role"), turn)), default=None
+        )
 
         def tidy(text: str) -> str:
             lines = BILLING_LINE.sub("", text).split("\n")
@@ -132,10 +134,6 @@ def _edit_text(holder: Fields, name: str, edit: Callable[[str], str]) -> None:
     for block in blocks:
         _edit_text(block, "text", edit)
     holder[name] = [block for block in blocks if block.get("text") != Raw(b'""')] or blocks[-1:]
-
-
-def _is_from_user(turn: Fields) -> bool:
-    return _value(turn, "role") in ("user", "tool") or "output" in turn
 
 
 def _is_list(value: Any) -> bool:

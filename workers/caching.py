@@ -21,7 +21,7 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 
 from ..proto.edits import Edit, edited_events, edited_reply
 from ..proto.leases import TERMS_FIELD, Terms
-from . import marks
+from . import late_instructions, marks
 from .billing import Billing
 
 MESSAGES_PATH = "/v1/messages"
@@ -73,13 +73,14 @@ class PromptCaching:
         is_anthropic, block_size = path in (MESSAGES_PATH, COUNT_PATH), state.vllm_config.cache_config.block_size
         rest = [(math.inf, DEFAULT_TTL_S if terms.ttl_s is None else terms.ttl_s)]
         billing = Billing(rest, block_size, terms.min_tokens, is_anthropic)
-        would_hoist = is_anthropic and state.anthropic_serving_messages._merge_inline_system
+        would_hoist = late_instructions.would_be_hoisted(state, is_anthropic, raw)
         if not (would_hoist or b'"cache_control"' in raw or b'"prompt_cache_' in raw):
             return raw, billing
 
         body = json.loads(raw)
-        if would_hoist:
-            marks.keep_system_messages_in_place(body)
+        for field in ("messages", "input") if would_hoist else ():
+            if isinstance(body.get(field), list):
+                body[field] = late_instructions.keep_in_place(body[field], is_anthropic)
         if path in RENDERERS:
             billing.options, wanted = body.get("prompt_cache_options"), marks.take_marks(body, is_anthropic)
             ends = await self._ends(state, path, body, terms.tenant, wanted.marks)
@@ -103,27 +104,28 @@ class PromptCaching:
             request = kind.model_validate(copy.deepcopy(body))  # validation rewrites what it is given
             return (await getattr(state.serving_render, method)(request)).token_ids
 
-        whole, ends = list[int](), list[tuple[float, float]]()
-        for mark in wanted:
-            if not mark.place:
-                ends.append((math.inf, mark.ttl_s))
-                continue
-            key = tenant, marks.digest_through(body, mark.place)
+        whole = list[int]()
+
+        async def position_of(place: marks.Place) -> int:
+            """0 if the template leaves the block out, or the request cannot be rendered."""
+            key = tenant, marks.digest_through(body, place)
             if (position := self._positions.pop(key, None)) is None:
                 try:
-                    whole = whole or await tokens_of(body)
-                    altered = await tokens_of(marks.altered_after(body, mark.place))
+                    whole[:] = whole or await tokens_of(body)
+                    pairs = enumerate(zip(whole, await tokens_of(marks.altered_after(body, place)), strict=False))
                 except Exception:  # if the fault is the request's, vLLM will name it
                     logger.debug("A marker's place was not found", exc_info=True)
-                    continue
-                pairs = enumerate(zip(whole, altered, strict=False))
-                position = next((index for index, (ours, other) in pairs if ours != other), None)
-                if position is None:  # the template leaves that block out
-                    continue
+                    return 0
+                position = next((index for index, (ours, other) in pairs if ours != other), 0)
             self._positions[key] = position
             if len(self._positions) > REMEMBERED_PLACES:
                 self._positions.popitem(last=False)
-            ends.append((position, mark.ttl_s))
+            return position
+
+        ends: list[tuple[float, float]] = []
+        for mark in wanted:
+            places = marks.places_covered(body, mark.place) if mark.place else []
+            ends.append((max([await position_of(place) for place in places], default=math.inf), mark.ttl_s))
         return ends
 
 

@@ -14,11 +14,11 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_128_digest
 
-from ..proto.edits import append_text
+from ..proto.edits import BILLING_PREFIX, SYSTEM_ROLES, append_text
 from ..proto.markers import BREAKPOINT_FIELD, CONTROL_FIELD, SECONDS, Breakpoint, CacheControl, CacheOptions
 
 SECTIONS = ("tools", "system", "messages", "input")
-RENDERED_FIELDS = ("model", "instructions", "system", "tools", "tool_choice", "chat_template_kwargs", "thinking")
+RENDERED_FIELDS = ("model", "instructions", "tools", "tool_choice", "chat_template_kwargs", "thinking")
 MAX_BREAKPOINTS = 4
 TRACER = "\u2063"
 
@@ -89,24 +89,17 @@ def digest_through(body: Body, place: Place) -> bytes:
     assert isinstance(section, str) and isinstance(index, int)
     turns = body.get("messages") or body.get("input") or []
     leading = turns[: index + 1] if section in SECTIONS[2:] else turns[:1] if "system" not in body else []
-    return xxh3_128_digest(json.dumps([place, leading, *map(body.get, RENDERED_FIELDS)]).encode())
+    system = body.get("system")
+    if isinstance(system, list):
+        system = [block for block in system if not block.get("text", "").startswith(BILLING_PREFIX)]
+    return xxh3_128_digest(json.dumps([place, leading, system, *map(body.get, RENDERED_FIELDS)]).encode())
 
 
-def keep_system_messages_in_place(body: Body) -> None:
-    """For templates that refuse them after the start, where vLLM would move them there and so change every prefix."""
-    kept: list[Body] = []
-    for turn in body["messages"]:
-        if turn["role"] != "system" or not kept or kept[-1]["role"] != "user":
-            kept.append(turn)
-            continue
-        blocks = turn["content"] if isinstance(turn["content"], list) else [{"type": "text", "text": turn["content"]}]
-        if any(block["type"] != "text" for block in blocks):  # it adds or removes tools
-            kept.append(turn)
-        elif text := "".join(block["text"] for block in blocks):
-            append_text(kept[-1], text)
-            if controls := [block[CONTROL_FIELD] for block in blocks if block.get(CONTROL_FIELD)]:
-                kept[-1][CONTROL_FIELD] = controls[-1]
-    body["messages"] = kept
+def places_covered(body: Body, place: Place) -> list[Place]:
+    """The prefix ends with the later of them. In the APIs tools come first, but many templates put them second."""
+    section, index = place[:2]
+    is_in_system = section == "system" or (section != "tools" and body[str(section)][index].get("role") in SYSTEM_ROLES)
+    return [place, ("tools", len(body["tools"]) - 1)] if is_in_system and body.get("tools") else [place]
 
 
 def _blocks(body: Body) -> Iterator[tuple[Place, Body]]:

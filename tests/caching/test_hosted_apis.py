@@ -101,6 +101,25 @@ def test_markers_lease_their_own_ranges(stack):
     assert leased_blocks() == (long + short) // BLOCK
 
 
+def test_a_marker_on_the_system_prompt_covers_tools_that_the_template_puts_after_it(stack):
+    tools = [{"name": "second", "description": system_prompt("tool", 20), "input_schema": SCHEMA}]
+    request = {"tools": tools, "system": [text("vase", **ONE_HOUR)]}
+    long = split(send(stack, messages=[user(text("lamp"))], **request))[1]
+    assert ends_near(long, count(stack, messages=[{"role": "user", "content": "."}], **request))
+
+
+def test_a_late_developer_message_stays_in_place(stack):
+    turns = [
+        {"role": "developer", "content": system_prompt("vase", 10)},
+        {"role": "user", "content": system_prompt("a")},
+    ]
+    first = respond(stack, instructions="Be brief.", input=turns).usage
+    turns += [{"role": "assistant", "content": "Done."}, {"role": "developer", "content": "Mind the time. " * 20}]
+    second = respond(stack, instructions="Be brief.", input=[*turns, {"role": "user", "content": "Go on."}]).usage
+    assert second.input_tokens_details.cached_tokens > first.input_tokens - 2 * BLOCK
+    assert second.input_tokens > first.input_tokens + 60
+
+
 def test_an_unmarked_prompt_is_written_whole_unless_under_the_minimum(stack):
     request = {"messages": [user(text("lamp"))]}
     total = count(stack, **request)

@@ -322,3 +322,11 @@ def test_a_large_slot_does_not_break_leases_until_a_hole_happens_to_form():
             node.cache.commit(node.reserve(keys[:end], first=end - 1), node.now)
     node.ask(chain_of("large", 1), pages=16)
     assert sum(node.held(*chains)) >= 400 - 4 * 16
+
+
+def test_the_longer_of_two_ttls_that_end_in_one_block_counts():
+    node = Node(40)
+    node.ask(chain_of("a", 10), prefixes=((4, HOUR), (4, 300)), ttl_s=0)
+    node.ask(chain_of("b", 3), prefixes=((3, 300),), ttl_s=HOUR)
+    node.wait(400)
+    assert node.leases.leased_bytes == 7 * PAGE

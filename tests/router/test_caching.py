@@ -22,7 +22,7 @@ from support.router_process import ADMIN, PATHS, SECRET
 
 SHORT, LONG = ({"cache_control": {"type": "ephemeral", "ttl": ttl}} for ttl in ("5m", "1h"))
 RULES = Repairs(RouterSettings(sort_tools=True, drop_fields=["modelId"], move_lines=[r"^Now: "]))
-TURNS = [f"Turn {number}. " * 100 for number in range(9)]
+TURNS = [f"Turn {number}. " * 150 for number in range(9)]
 SESSION = {"x-session-id": "s"}
 
 
@@ -222,3 +222,32 @@ def test_a_slow_clock_gets_a_rule_and_the_stats_hold_none_of_its_words(router):
         router.post(PATHS[0], TURNS[:end], f"Room 12 opens at 9:00 daily, rule 7\nZanzibar time: 10:0{minute}")
     misses = router.http.get("/stats/misses")
     assert misses.json()["items"][0]["flags"] == [r"--move-line=^\D*\d+:\d+\D*$"] and "Zanzibar" not in misses.text
+
+
+@pytest.mark.parametrize("headers", [{}, SESSION])
+def test_an_old_result_that_is_cleared_is_found_though_the_history_still_begins_with_an_earlier_request(
+    router, headers
+):
+    turns = [f"Turn {number}. " * 30 for number in range(15)]
+    for end in range(1, 14, 2):
+        router.post(PATHS[0], turns[:end], "Rules. " * 3000, headers=headers)
+    turns[4] = "[cleared]"
+    assert cause_of(router, router.post(PATHS[0], turns, "Rules. " * 3000, headers=headers)) == "messages_changed"
+    assert router.http.get("/stats/misses").json()["items"][0]["place"] == 5
+
+
+def test_a_line_that_has_only_shifted_gets_no_rule(router):
+    for end, notes in [(1, "a\nb\nc"), (3, "a\nb"), (5, "a")]:
+        router.post(PATHS[0], TURNS[:end], f"{notes}\nRefund 10 to 50 dollars.")
+    misses = router.http.get("/stats/misses").json()["items"]
+    assert [(miss["cause"], miss["flags"]) for miss in misses] == [("system_changed", [])] * 2
+
+
+def test_a_request_that_asked_for_no_caching_leaves_nothing_to_miss(router):
+    router.post(PATHS[0], TURNS[:3], prompt_cache_options={"mode": "explicit"})
+    assert cause_of(router, router.post(PATHS[0], TURNS[:5])) is None
+
+
+def test_text_that_is_no_string_is_left_for_the_worker_to_refuse(router):
+    messages = [*user(text()), {"role": "assistant", "content": [text(["x"])]}, *user(text())]
+    assert router.post("/v1/messages", messages=messages, headers=SESSION).is_success
