@@ -10,7 +10,7 @@ demo: $(READY)
 	$(BIN)/kvlane demo
 
 test: $(READY) servers
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 test-quick: $(READY) servers
 	$(BIN)/pytest -m "not vllm"

@@ -139,11 +139,12 @@ class RealStack(Routed):
         return self.child(f"--port={self.worker_urls()[name].rpartition(':')[2]}")
 
     def pools_mapped(self):
-        """For each process that maps a pool, the pool's inode."""
+        """For each worker's process that maps a pool, the pool's inode."""
         pools = {}
         for process in self.descendants():
             with contextlib.suppress(OSError):  # it has just ended
-                if found := re.search(r"(\d+) +/memfd:kvlane-pool", Path(f"/proc/{process.pid}/maps").read_text()):
+                found = re.search(r"(\d+) +/memfd:kvlane-pool", Path(f"/proc/{process.pid}/maps").read_text())
+                if found and "store" not in process.cmdline():
                     pools[process.pid] = found[1]
         return pools
 

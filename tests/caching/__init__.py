@@ -1,0 +1,1 @@
+"""A package, so that its stack is stopped when its tests are done."""
