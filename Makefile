@@ -4,6 +4,9 @@ STUBS ?= proto
 READY := .venv/.ready
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
+# uv compiles nothing, so without this each start of vLLM would compile thousands of modules again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: servers demo test test-quick lint setup pins stubs
 
 demo: $(READY)

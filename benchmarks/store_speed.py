@@ -15,7 +15,7 @@ from ..proto.store import SLOT_ALIGNMENT
 from . import store_paths as paths
 from .store_index import PROMPT_BLOCKS, IndexFigures, measure_index
 
-ROUNDS = 5  # after one that warms up
+ROUNDS = 9  # after one that warms up
 PEERS = {"mooncake": paths.from_mooncake, "redis": paths.from_redis}
 
 

@@ -194,6 +194,10 @@ class Relay:
         connection.send(b"POST", request.path, self._headers(request), body.for_worker, reply)
         try:
             return await outcome
+        except asyncio.CancelledError:
+            if reply.has_seen_last_event():  # the official clients hang up at that, often before the stream's own end
+                return True
+            raise
         finally:
             connection.abandon(reply)
 

@@ -54,6 +54,9 @@ class Reply:
     def usage(self) -> Usage | None:
         return find_usage(self._first, b"".join(self._latest)) if self.status == 200 else None
 
+    def has_seen_last_event(self) -> bool:
+        return bool(self._events) and self._api.end_mark in b"".join(self._latest)
+
     def id(self) -> str | None:
         return found[1].decode() if (found := ID.search(self._first)) else None
 
@@ -112,8 +115,7 @@ class Reply:
             self._outcome.set_result(True)
 
     def on_broken(self, connection: Connection) -> None:
-        is_whole = not self._events or self._api.end_mark in b"".join(self._latest)
-        if connection.ends_by_closing and self.has_relayed and is_whole:
+        if connection.ends_by_closing and self.has_relayed and (not self._events or self.has_seen_last_event()):
             self.on_reply(connection, b"", True)
         elif not self._outcome.done():
             self._outcome.set_result(False)

@@ -138,3 +138,11 @@ def test_a_fast_stream_arrives_whole_and_in_order_however_many_run_beside_it(rou
         text = router.post(stream=True).text
     assert re.findall(r"#(\d+)", text) == [str(number) for number in range(100)]
     assert text.endswith("[DONE]\n\n")
+
+
+def test_a_client_that_hangs_up_at_the_last_event_is_accounted(router, workers):
+    for worker in workers:
+        worker.mode = "hold-end"
+    with router.send(request_for(CHAT, stream=True)) as connection:
+        read_until(connection, b"[DONE]")
+    assert wait_for(lambda: router.stats()["totals"]["requests"]) and router.stats()["totals"]["prompt_tokens"]

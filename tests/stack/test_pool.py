@@ -150,7 +150,7 @@ def test_preempted_and_aborted_requests_leak_nothing_and_change_no_answer(stack)
 
 
 def test_a_gpu_hit_renews_the_stores_lease(stack):
-    stack.restart_store()
+    httpx.delete(f"{stack.url}/cache").raise_for_status()
     messages = opening("clock", 20)
 
     def leased_bytes():

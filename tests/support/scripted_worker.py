@@ -37,7 +37,7 @@ class Received:
 
 class ScriptedWorker:
     """`mode` is one of: ok, hold (before any byte), hold-stream (after one token),
-    die, die-in-stream, error, error-event, count, flood, tool-call.
+    die, die-in-stream, error, error-event, count, flood, tool-call, hold-end (after the last event).
     """
 
     def __init__(self, models=("mock",), kv_tokens=10_000_000, key=None):
@@ -131,4 +131,6 @@ class ScriptedWorker:
             self.flooded_bytes += len(token) * 1000
         for event in rest:
             await response.write(event)
+        if mode == "hold-end":
+            await self._released.wait()
         return response
