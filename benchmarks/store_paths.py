@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -103,15 +104,15 @@ def on_disk(prompt: Prompt, folder: Path) -> Iterator[list[Way]]:
         raw_calls(os.pwritev, prompt.blocks, 1)
         yield [
             Way("read from disk", "kvlane", read, [store.child]),
+            *(Way("read from disk", LIMIT, partial(raw_calls, os.preadv, prompt.landing, n)) for n in RAW_DISK_THREADS),
+            *(Way("write to disk", LIMIT, partial(raw_calls, os.pwritev, prompt.blocks, n)) for n in RAW_DISK_THREADS),
+            # A drive's requests end where physical memory is not contiguous, so the destination counts.
             *(
-                Way("read from disk", LIMIT, lambda n=n: raw_calls(os.preadv, prompt.landing, n))
-                for n in RAW_DISK_THREADS
-            ),
-            *(
-                Way("write to disk", LIMIT, lambda n=n: raw_calls(os.pwritev, prompt.blocks, n))
+                Way("read from disk", "limit, into the pool", partial(raw_calls, os.preadv, store.pool, n))
                 for n in RAW_DISK_THREADS
             ),
         ]
+        read()
         prompt.check(store, last)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import socket
+import sys
 from pathlib import Path
 
 from .daemon import Daemon, check_socket
@@ -12,11 +13,15 @@ from .service import Service
 from .settings import StoreSettings
 from .transport import Sender
 
+# A transfer's thread needs the GIL after each call, and would wait Python's usual 5 ms while the loop is evicting.
+SWITCH_INTERVAL_S = 0.0002
+
 logger = logging.getLogger("kvlane")
 
 
 async def serve(settings: StoreSettings, secret: str, data_listener: socket.socket) -> None:
     """Runs until cancelled, and then writes out what the disk still lacks."""
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
     check_socket(Path(settings.socket))
     node, sender = Node(settings, secret), Sender(data_listener)
     async with contextlib.AsyncExitStack() as resources:

@@ -19,6 +19,7 @@ MAX_STALL_S = 1.0
 STALL_SHARE = 0.2
 MAX_OFFER_STALL_S = 60
 MIN_BATCH_BYTES = 8 << 20
+PUBLISH_BYTES = 128 << 20
 
 
 class Source(Protocol):
@@ -50,12 +51,13 @@ class Intake:
                 return
 
     async def fill(self, run: Run, block_bytes: int, born: float, source: Source, is_offer: bool = False) -> None:
-        """Room is made, and blocks become visible, batch by batch, up to the first that fails. Not to be cancelled."""
+        """Room is made batch by batch, and blocks become visible in order, up to the first that fails. Never cancel it."""
         reservation, chain = Reservation(block_bytes, time()), [run.parent, *run.keys]
         batch_bytes = min(source.batch_bytes, max(MIN_BATCH_BYTES, len(run.keys) * block_bytes // source.lanes))
         step = max(1, batch_bytes // block_bytes)
         starts = deque(range(0, len(run.keys), step))
         reads = deque[tuple[list[Slot], asyncio.Task[int]]]()
+        ready: list[Slot] = []
         started, asked, arrived, is_whole = monotonic(), 0, 0, True
         while reads or (starts and is_whole):
             if starts and is_whole and len(reads) < source.lanes:
@@ -71,7 +73,10 @@ class Intake:
             good = await read
             if is_whole:
                 asked, arrived, is_whole = asked + len(drafts), arrived + good, good == len(drafts)
-                part = Run(drafts[0].parent, [draft.key for draft in drafts[:good]], run.terms)
+                ready += drafts[:good]
+            # Each publication leases the whole prompt anew, so it is not done for every batch.
+            if len(ready) * block_bytes >= PUBLISH_BYTES or (ready and not reads):
+                part, ready = Run(ready[0].parent, [draft.key for draft in ready], run.terms), []
                 self._cache.publish(reservation, part, born, time())
         self._cache.dram.release(reservation.hold)
         if asked:
