@@ -51,7 +51,7 @@ class Intake:
                 return
 
     async def fill(self, run: Run, block_bytes: int, born: float, source: Source, is_offer: bool = False) -> None:
-        """Room is made batch by batch, and blocks become visible in order, up to the first that fails. Never cancel it."""
+        """Makes room batch by batch, and publishes blocks in order up to the first that fails. Never cancel it."""
         reservation, chain = Reservation(block_bytes, time()), [run.parent, *run.keys]
         batch_bytes = min(source.batch_bytes, max(MIN_BATCH_BYTES, len(run.keys) * block_bytes // source.lanes))
         step = max(1, batch_bytes // block_bytes)
