@@ -93,7 +93,7 @@ class RunningStore:
         self, keys: Sequence[bytes], size: int, terms: Terms = PLAIN, first: int = 0, blocks: Any = ()
     ) -> list[int | None]:
         """From block `first` on. Without `blocks`, each has the contents that belong to its key."""
-        run = Run(keys[first - 1] if first else None, list(keys[first:]), terms)
+        run = Run.of(keys, first, terms)
         with self.client.granted(Reserve([run], size), self.pool_id) as offsets:
             for index, offset in enumerate(offsets):
                 if offset is not None:

@@ -110,5 +110,5 @@ class Fetcher:
         if spared > 0 and source.meter.pays(
             (len(keys) - have) * block_bytes, spared * lookup.terms.recompute_s, time()
         ):
-            run = Run(keys[have - 1] if have else None, list(keys[have:]), lookup.terms)
+            run = Run.of(keys, have, lookup.terms)
             await self._intake.fill(run, block_bytes, born, source)

@@ -74,8 +74,7 @@ class Migration:
         for span in offering.spans:
             keys, terms = [*keys, *span.keys][: holding.blocks], msgspec.msgpack.decode(span.terms, type=Terms)
             if cache.readable(keys) < len(keys):
-                have = cache.in_dram(keys)
-                run = Run(keys[have - 1] if have else None, keys[have:], terms)
+                run = Run.of(keys, cache.in_dram(keys), terms)
                 await self._intake.fill(run, holding.block_bytes, time() - holding.age_s, source, is_offer=True)
             if cache.readable(keys) < len(keys):
                 break

@@ -10,6 +10,7 @@ A connection holds at most one grant, and loses it when it closes.
 
 import asyncio
 import struct
+from collections.abc import Sequence
 from typing import Annotated
 
 import msgspec
@@ -78,6 +79,11 @@ class Run(Struct, array_like=True):
     parent: bytes | None
     keys: list[bytes]
     terms: Terms
+
+    @classmethod
+    def of(cls, chain: Sequence[bytes], first: int, terms: Terms, end: int | None = None) -> "Run":
+        """A part of a chain that begins at a prompt's start."""
+        return cls(chain[first - 1] if first else None, list(chain[first:end]), terms)
 
 
 class Reserve(Message):

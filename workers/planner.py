@@ -161,7 +161,7 @@ class Planner:
         hashes = request.block_hashes
         end = min((request.num_computed_tokens + scheduled_tokens) // self._block_size, len(hashes))
         if end > first and self.uses_pool(request) and request.num_prompt_tokens >= progress.terms.min_tokens:
-            save.runs.append(Run(hashes[first - 1] if first else None, list(hashes[first:end]), progress.terms))
+            save.runs.append(Run.of(hashes, first, progress.terms, end))
             save.blocks += [block.block_id for block in self._cache.get_blocks(request.request_id).blocks[0][first:end]]
             progress.pooled = end
 
